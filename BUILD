@@ -1,0 +1,28 @@
+exports_files([
+    "LICENSE",
+    "README.md",
+])
+
+# The layers, lowest first. A package's visibility names the group of those that may use it.
+
+package_group(
+    name = "leaves",
+    packages = [
+        "//bench/...",
+        "//cli/...",
+        "//examples/...",
+        "//tests/...",
+    ],
+)
+
+package_group(
+    name = "inference_and_above",
+    includes = [":leaves"],
+    packages = ["//inference/..."],
+)
+
+package_group(
+    name = "sharding_and_above",
+    includes = [":inference_and_above"],
+    packages = ["//sharding/..."],
+)

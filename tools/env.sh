@@ -1,0 +1,30 @@
+# shellcheck shell=bash
+# Sourced by the other tools. Installs the toolchain on first use, and exports:
+#   SHARDWRIGHT_ROOT   the checkout
+#   SHARDWRIGHT_CACHE  where everything built or downloaded goes (default ~/.cache/shardwright)
+#   SHARDWRIGHT_ENV    the conda environment of tools/packages.txt
+
+SHARDWRIGHT_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+SHARDWRIGHT_CACHE=$(realpath -m "${SHARDWRIGHT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardwright}")
+SHARDWRIGHT_ENV=$SHARDWRIGHT_CACHE/env-$(sha256sum <"$SHARDWRIGHT_ROOT/tools/packages.txt" | cut -c1-12)
+export SHARDWRIGHT_ROOT SHARDWRIGHT_CACHE SHARDWRIGHT_ENV
+
+shardwright_install() (
+  installer=$(type -P micromamba mamba conda "${MAMBA_EXE:-}" "${CONDA_EXE:-}" | head -n 1 || true)
+  if [[ -z $installer ]]; then
+    echo "error: Shardwright installs its toolchain with micromamba, mamba or conda, and none is on PATH." >&2
+    echo "Install one (https://mamba.readthedocs.io) and run this command again." >&2
+    exit 1
+  fi
+  mkdir -p "$SHARDWRIGHT_CACHE"
+  exec 9>"$SHARDWRIGHT_ENV.lock"
+  flock 9
+  [[ -e $SHARDWRIGHT_ENV/.complete ]] && exit 0
+  echo "Installing the toolchain (about 3 GB, once) into $SHARDWRIGHT_ENV" >&2
+  rm -rf "$SHARDWRIGHT_ENV" # What an interrupted install left.
+  mapfile -t packages < <(grep -Ev '^(#|$)' "$SHARDWRIGHT_ROOT/tools/packages.txt")
+  "$installer" create --yes --quiet --prefix "$SHARDWRIGHT_ENV" --override-channels --channel conda-forge \
+    "${packages[@]}" >&2 && touch "$SHARDWRIGHT_ENV/.complete"
+)
+
+[[ -e $SHARDWRIGHT_ENV/.complete ]] || shardwright_install || exit 1
