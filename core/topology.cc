@@ -28,6 +28,18 @@ void check_memory(const Topology& topology) {
   }
 }
 
+// The limits keep every sum of costs finite.
+void check_costs(const CostConstants& costs) {
+  constexpr double kMost = 1e9;
+  for (const CostField& field : kCostFields) {
+    const std::optional<double> value = costs.*field.member;
+    const double least = field.name.ends_with("_gb_per_s") ? 1e-6 : 0;
+    if (value && !(*value >= least && *value <= kMost)) {
+      refuse("costs.{} is {}, but must be from {} to {}", field.name, *value, least, kMost);
+    }
+  }
+}
+
 }  // namespace
 
 int64_t Topology::capacity_bytes(int rank) const {
@@ -56,6 +68,7 @@ Topology complete_topology(Topology topology, int default_world_size) {
     topology.local_world_size = topology.world_size;
   }
   check_memory(topology);
+  check_costs(topology.costs);
   const int64_t alignment = topology.row_alignment;
   if (alignment < 0 || alignment > kMaxRowAlignment ||
       std::popcount(static_cast<uint64_t>(alignment)) > 1) {

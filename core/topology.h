@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "shardwright/core/cost_constants.h"
 #include "shardwright/core/device.h"
 #include "shardwright/core/enum_names.h"
 #include "shardwright/core/tensor_view.h"
@@ -36,6 +37,7 @@ struct Topology {
   int64_t row_alignment = 0;  // Bytes, a power of two. It can only widen the device's own.
   int max_in_flight = 2;      // Calls that may hold buffers at once.
   ScalarType output_dtype = ScalarType::kFloat32;
+  CostConstants costs;
 
   // What tables and buffers may take on a rank once reserves are set aside, or kUnlimited.
   int64_t capacity_bytes(int rank) const;

@@ -1,0 +1,12 @@
+load("//tools:rules.bzl", "sw_library")
+
+sw_library(
+    name = "planner",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//:inference_and_above"],
+    deps = [
+        "//core",
+        "@fmt",
+    ],
+)
