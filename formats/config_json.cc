@@ -1,0 +1,183 @@
+#include "shardwright/formats/config_json.h"
+
+#include <algorithm>
+
+#include "shardwright/core/limits.h"
+#include "shardwright/core/text.h"
+#include "shardwright/formats/constraints_json.h"
+#include "shardwright/formats/json_writer.h"
+#include "shardwright/formats/safetensors.h"
+#include "shardwright/formats/topology_json.h"
+
+namespace shardwright {
+namespace {
+
+std::vector<int64_t> parse_counts(const JsonValue& json, int64_t least) {
+  return json.as_list([&](const JsonValue& count) { return count.as_int64(least, kMaxBatchSize); });
+}
+
+TableConfig parse_table(const JsonValue& json) {
+  json.check_keys({"name", "num_embeddings", "embedding_dim", "feature_names", "pooling",
+                   "data_type", "is_weighted", "pooling_factors", "batch_sizes",
+                   "max_feature_lengths", "num_embeddings_post_pruning", "constraints", "count"});
+  TableConfig table;
+  table.name = json.at("name").as_string();
+  if (table.name.empty()) json.at("name").reject("a table's name cannot be empty");
+  table.num_embeddings = json.at("num_embeddings").as_int64(1);
+  table.embedding_dim = json.at("embedding_dim").as_int64(1, kMaxEmbeddingDim);
+  if (const auto v = json.find("feature_names")) table.feature_names = v->as_strings();
+  if (const auto v = json.find("pooling")) table.pooling = v->as_enum<Pooling>();
+  if (const auto v = json.find("data_type")) table.data_type = v->as_enum<DataType>();
+  if (const auto v = json.find("is_weighted")) table.is_weighted = v->as_bool();
+  if (const auto v = json.find("pooling_factors")) {
+    table.pooling_factors = v->as_list([](const JsonValue& factor) { return factor.as_double(); });
+  }
+  if (const auto v = json.find("batch_sizes")) table.batch_sizes = parse_counts(*v, 1);
+  if (const auto v = json.find("max_feature_lengths")) {
+    table.max_feature_lengths = parse_counts(*v, 0);
+  }
+  if (const auto v = json.find("num_embeddings_post_pruning")) {
+    table.num_embeddings_post_pruning = v->as_int64(1, table.num_embeddings);
+  }
+  if (const auto v = json.find("constraints")) table.constraints = parse_constraints(*v);
+  return table;
+}
+
+// Roughly what the table's names and lists take once it is completed and written out.
+int64_t written_bytes(const std::string& module_path, const TableConfig& table) {
+  constexpr size_t kBytesPerFeature = 16;
+  const Constraints& constraints = table.constraints;
+  const size_t features =
+      std::max({table.feature_names.size(), table.pooling_factors.size(), table.batch_sizes.size(),
+                table.max_feature_lengths.size(), size_t{1}});
+  size_t bytes = features * (module_path.size() + table.name.size() + kBytesPerFeature);
+  for (const std::string& name : table.feature_names) bytes += name.size();
+  if (constraints.ranks) bytes += constraints.ranks->size() * 4;
+  if (constraints.sharding_types) bytes += constraints.sharding_types->size() * 10;
+  if (constraints.colocate) bytes += constraints.colocate->size();
+  return static_cast<int64_t>(bytes);
+}
+
+// Expands `count` and globs, within the limits that the config would meet if it were written out.
+class ModelReader {
+ public:
+  explicit ModelReader(const JsonValue& json) : json_(json), patterns_(json.find("constraints")) {}
+
+  Model read() && {
+    const std::optional<JsonValue> modules = json_.find("modules");
+    const std::optional<JsonValue> tables = json_.find("tables");
+    if (modules && tables) json_.reject("it has both 'modules' and 'tables'; keep one");
+    if (!modules && !tables) json_.reject("a model config needs 'tables' or 'modules'");
+    Model model;
+    if (const auto v = json_.find("batch_size")) model.batch_size = v->as_int64(1, kMaxBatchSize);
+    if (tables) {
+      read_tables(*tables, model.modules.emplace_back());
+    } else {
+      model.modules = modules->as_list([&](const JsonValue& json) { return read_module(json); });
+    }
+    try {
+      model = complete_model(std::move(model));
+    } catch (const Error& error) {
+      json_.reject("{}", error.what());
+    }
+    patterns_.check_all_used(model);
+    return model;
+  }
+
+ private:
+  ModuleConfig read_module(const JsonValue& json) {
+    json.check_keys({"path", "kind", "tables"});
+    ModuleConfig module;
+    if (const auto v = json.find("path")) module.path = v->as_string();
+    if (const auto v = json.find("kind")) module.kind = v->as_enum<ModuleKind>();
+    read_tables(json.at("tables"), module);
+    return module;
+  }
+
+  void read_tables(const JsonValue& list, ModuleConfig& module) {
+    for (const JsonValue& json : list.elements()) {
+      const TableConfig original = parse_table(json);
+      const std::optional<JsonValue> count = json.find("count");
+      const int64_t copies = count ? count->as_int64(1) : 1;
+      if (copies > kMaxTables - tables_) {
+        json.reject("with it the model has more than the limit of {} tables", kMaxTables);
+      }
+      tables_ += copies;
+      for (int64_t i = 0; i < copies; ++i) {
+        TableConfig& table = module.tables.emplace_back(original);
+        if (count) table.name += "_" + std::to_string(i);
+        patterns_.apply(module.path, table);
+        bytes_ += written_bytes(module.path, table);
+        if (bytes_ > kMaxJsonBytes) {
+          json.reject("written out in full, the config would exceed the limit of {}",
+                      format_bytes(kMaxJsonBytes));
+        }
+      }
+    }
+  }
+
+  const JsonValue& json_;
+  ConstraintPatterns patterns_;
+  int64_t tables_ = 0;
+  int64_t bytes_ = 0;
+};
+
+void write_table(JsonWriter& json, const TableConfig& table) {
+  const auto list_field = [&](std::string_view key, const auto& list) {
+    if (!list.empty()) json.field(key, list);
+  };
+  json.begin_object(JsonLayout::kOneLine).field("name", table.name);
+  json.field("num_embeddings", table.num_embeddings).field("embedding_dim", table.embedding_dim);
+  list_field("feature_names", table.feature_names);
+  json.field("pooling", table.pooling).optional_field("data_type", table.data_type);
+  if (table.is_weighted) json.field("is_weighted", true);
+  list_field("pooling_factors", table.pooling_factors);
+  list_field("batch_sizes", table.batch_sizes);
+  list_field("max_feature_lengths", table.max_feature_lengths);
+  json.optional_field("num_embeddings_post_pruning", table.num_embeddings_post_pruning);
+  if (table.constraints != Constraints()) {
+    write_constraints(json.key("constraints"), table.constraints);
+  }
+  json.end();
+}
+
+}  // namespace
+
+Config parse_config(const JsonValue& json) {
+  json.check_version();
+  json.check_keys({"version", "batch_size", "topology", "modules", "tables", "constraints"});
+  Config config{ModelReader(json).read()};
+  if (const auto v = json.find("topology")) config.topology = parse_topology(*v);
+  return config;
+}
+
+Config read_config(const std::filesystem::path& path) {
+  if (!is_safetensors(path)) return parse_config(read_json_file(path));
+  if (std::optional<Config> config = stored_config(SafetensorsFile(path)))
+    return *std::move(config);
+  refuse(
+      "{} is a checkpoint with no model config (metadata key '{}'); give a JSON config, and this "
+      "file as the weights",
+      in_quotes(path.native()), kConfigMetadataKey);
+}
+
+std::optional<Config> stored_config(const SafetensorsFile& checkpoint) {
+  const auto entry = checkpoint.metadata().find(kConfigMetadataKey);
+  if (entry == checkpoint.metadata().end()) return std::nullopt;
+  return parse_config(parse_json(entry->second, checkpoint.origin() + ": " + kConfigMetadataKey));
+}
+
+std::string format_config(const Model& model) {
+  JsonWriter json;
+  json.begin_object().field("version", kFormatVersion).field("batch_size", model.batch_size);
+  json.key("modules").begin_array();
+  for (const ModuleConfig& module : model.modules) {
+    json.begin_object().field("path", module.path).field("kind", module.kind);
+    json.key("tables").begin_array();
+    for (const TableConfig& table : module.tables) write_table(json, table);
+    json.end().end();
+  }
+  return json.end().end().finish();
+}
+
+}  // namespace shardwright

@@ -1,0 +1,158 @@
+#include "shardwright/formats/plan_json.h"
+
+#include <array>
+#include <charconv>
+#include <unordered_map>
+
+#include "shardwright/core/limits.h"
+#include "shardwright/core/text.h"
+#include "shardwright/formats/json_writer.h"
+
+namespace shardwright {
+namespace {
+
+std::array<int64_t, 2> parse_row_and_column(const JsonValue& json) {
+  const std::vector<JsonValue> pair = json.elements();
+  if (pair.size() != 2) {
+    json.reject("expected [rows, columns], but found {}", counted(std::ssize(pair), "value"));
+  }
+  return {pair[0].as_int64(), pair[1].as_int64()};
+}
+
+Block parse_block(const JsonValue& json) {
+  json.check_keys({"shard_offsets", "shard_sizes", "placement"});
+  const auto [row_offset, column_offset] = parse_row_and_column(json.at("shard_offsets"));
+  const auto [rows, columns] = parse_row_and_column(json.at("shard_sizes"));
+  return {row_offset, column_offset, rows, columns};
+}
+
+int parse_placement_rank(const JsonValue& shard) {
+  const std::optional<JsonValue> placement = shard.find("placement");
+  if (!placement)
+    shard.reject("it has no rank; give the table 'ranks', or the shard a 'placement'");
+  constexpr std::string_view kPrefix = "rank:";
+  const std::string text = placement->as_string();
+  if (text.starts_with(kPrefix)) {
+    int rank = 0;
+    const char* const end = text.data() + text.size();
+    const auto [rest, error] = std::from_chars(text.data() + kPrefix.size(), end, rank);
+    if (error == std::errc() && (rest == end || *rest == '/')) return rank;
+  }
+  placement->reject_as_not("a placement such as \"rank:1/cpu\"");
+}
+
+TableSharding parse_table(std::string_view module_path, const JsonValue& json) {
+  json.check_keys({"sharding_type", "compute_kernel", "ranks", "shards"});
+  TableSharding table{std::string(module_path), std::string(json.key()),
+                      parse_sharding_type(json.at("sharding_type"))};
+  const std::optional<JsonValue> shards = json.find("shards");
+  if (shards) table.shards = shards->as_list(parse_block);
+  // `ranks` comes first, because TorchRec places every shard of an uneven row cut on "rank:0".
+  if (const auto ranks = json.find("ranks")) {
+    table.ranks = ranks->as_list([](const JsonValue& rank) { return rank.as_int(); });
+  } else if (shards) {
+    table.ranks = shards->as_list(parse_placement_rank);
+  }
+  return table;
+}
+
+std::string placement_of(int rank, const Topology& topology) {
+  const std::string prefix = "rank:" + std::to_string(rank);
+  if (topology.compute_device == DeviceType::kCpu) return prefix + "/cpu";
+  const int per_host = topology.local_world_size;
+  return prefix + "/cuda:" + std::to_string(per_host > 0 ? rank % per_host : rank);
+}
+
+void write_table(JsonWriter& json, const TableSharding& table, const Topology& topology) {
+  json.key(table.table).begin_object();
+  json.field("sharding_type", table.sharding_type).field("compute_kernel", "quant");
+  json.field("ranks", table.ranks);
+  if (!table.shards.empty()) {
+    json.key("shards").begin_array();
+    for (size_t i = 0; i < table.shards.size(); ++i) {
+      const Block& block = table.shards[i];
+      json.begin_object(JsonLayout::kOneLine);
+      json.field("shard_offsets", std::array{block.row_offset, block.column_offset});
+      json.field("shard_sizes", std::array{block.rows, block.columns});
+      if (i < table.ranks.size()) json.field("placement", placement_of(table.ranks[i], topology));
+      json.end();
+    }
+    json.end();
+  }
+  json.end();
+}
+
+void write_estimate(JsonWriter& json, const PlanEstimate& estimate) {
+  json.key("estimate").begin_object();
+  json.field("score_ms", estimate.score_ms).field("lower_bound_ms", estimate.lower_bound_ms);
+  json.key("ranks").begin_array();
+  for (const RankEstimate& rank : estimate.ranks) {
+    json.begin_object(JsonLayout::kOneLine);
+    json.field("time_ms", rank.time_ms).field("bytes", rank.bytes).end();
+  }
+  json.end().end();
+}
+
+// Modules in order of first appearance.
+std::vector<std::vector<const TableSharding*>> group_by_module(const ShardingPlan& plan) {
+  std::vector<std::vector<const TableSharding*>> modules;
+  std::unordered_map<std::string_view, size_t> index;
+  for (const TableSharding& table : plan.tables) {
+    const auto [entry, is_new] = index.try_emplace(table.module_path, modules.size());
+    if (is_new) modules.emplace_back();
+    modules[entry->second].push_back(&table);
+  }
+  return modules;
+}
+
+}  // namespace
+
+ShardingType parse_sharding_type(const JsonValue& json) {
+  const std::string word = json.is_string() ? json.as_string() : "";
+  if (equal_ignoring_case(word, "replicated")) return ShardingType::kReplicated;
+  if (equal_ignoring_case(word, "table_row_wise")) return ShardingType::kRowWise;
+  if (equal_ignoring_case(word, "table_column_wise")) return ShardingType::kColumnWise;
+  return json.as_enum<ShardingType>();
+}
+
+ShardingPlan parse_plan(const JsonValue& json) {
+  json.check_version();
+  json.check_keys({"version", "world_size", "row_alignment", "estimate", "plan"});
+  ShardingPlan plan;
+  if (const auto v = json.find("world_size")) plan.world_size = v->as_int(1, kMaxWorldSize);
+  if (const auto v = json.find("row_alignment")) plan.row_alignment = v->as_size();
+  for (const JsonValue& module : json.at("plan").named_members()) {
+    if (const auto type = module.find("sharding_type"); type && type->is_string()) {
+      module.reject("a table must be inside its module: {{\"plan\": {{\"ebc\": {{{}: ...}}}}}}",
+                    JsonWriter().value(module.key()).finish());
+    }
+    for (const JsonValue& table : module.named_members()) {
+      if (std::ssize(plan.tables) == kMaxTables) {
+        json.reject("the plan has more than the limit of {} tables", kMaxTables);
+      }
+      plan.tables.push_back(parse_table(module.key(), table));
+    }
+  }
+  return plan;
+}
+
+ShardingPlan read_plan(const std::filesystem::path& path) {
+  return parse_plan(read_json_file(path));
+}
+
+std::string format_plan(const ShardingPlan& plan, const Topology& topology) {
+  JsonWriter json;
+  json.begin_object().field("version", kFormatVersion);
+  if (plan.world_size != 0) json.field("world_size", plan.world_size);
+  if (plan.row_alignment != 0) json.field("row_alignment", plan.row_alignment);
+  if (plan.estimate) write_estimate(json, *plan.estimate);
+  json.key("plan").begin_object();
+  for (const auto& tables : group_by_module(plan)) {
+    json.key(tables.front()->module_path).begin_object();
+    for (const TableSharding* table : tables) write_table(json, *table, topology);
+    json.end();
+  }
+  return json.end().end().finish();
+}
+
+}  // namespace shardwright

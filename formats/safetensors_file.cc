@@ -1,0 +1,133 @@
+#include <algorithm>
+#include <map>
+
+#include "shardwright/core/arithmetic.h"
+#include "shardwright/core/error.h"
+#include "shardwright/formats/json.h"
+#include "shardwright/formats/safetensors.h"
+
+namespace shardwright {
+namespace {
+
+bool is_index(const std::filesystem::path& path) {
+  return path.native().ends_with(".safetensors.index.json");
+}
+
+}  // namespace
+
+bool is_safetensors(const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return false;
+  return is_index(path) || starts_like_safetensors(InputFile(path).read_text(0, 16));
+}
+
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
+    : origin_(printable(path.native())) {
+  if (is_index(path)) {
+    add_indexed_files(path);
+  } else {
+    add_file(path);
+  }
+}
+
+void SafetensorsFile::add_file(const std::filesystem::path& path) {
+  SafetensorsHeader header = read_safetensors_header(files_.emplace_back(path));
+  metadata_.merge(header.metadata);  // The first file's value stays.
+  int64_t offset = header.data_offset;
+  for (TensorSpec& tensor : header.tensors) {
+    const auto [entry, is_new] =
+        locations_.try_emplace(tensor.name, Location{tensors_.size(), files_.size() - 1, offset});
+    if (!is_new) {
+      refuse("{}: tensor {} is in both {} and {}", origin_, in_quotes(tensor.name),
+             in_quotes(files_[entry->second.file].path().native()), in_quotes(path.native()));
+    }
+    offset += tensor.size_bytes;
+    tensors_.push_back(std::move(tensor));
+  }
+}
+
+void SafetensorsFile::add_indexed_files(const std::filesystem::path& index) {
+  const std::vector<JsonValue> entries = read_json_file(index).at("weight_map").members();
+  std::map<std::string, size_t> file_by_name;
+  for (const JsonValue& entry : entries) {
+    const std::string name = entry.as_string();
+    // Or an index from elsewhere could have any file on this machine copied into an output.
+    const std::filesystem::path relative = std::filesystem::path(name).lexically_normal();
+    if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
+      entry.reject_as_not("the name of a file in the index's folder");
+    }
+    const auto [file, is_new] = file_by_name.try_emplace(relative, files_.size());
+    if (is_new) add_file(index.parent_path() / relative);
+    const auto location = locations_.find(std::string(entry.key()));
+    if (location == locations_.end() || location->second.file != file->second) {
+      entry.reject("{} has no such tensor", in_quotes(name));
+    }
+  }
+}
+
+const SafetensorsFile::Location& SafetensorsFile::locate(const std::string& name) const {
+  const auto found = locations_.find(name);
+  if (found == locations_.end()) refuse("{} has no tensor {}", origin_, in_quotes(name));
+  return found->second;
+}
+
+std::vector<std::string> SafetensorsFile::names() const {
+  std::vector<std::string> names(tensors_.size());
+  std::ranges::transform(tensors_, names.begin(), &TensorSpec::name);
+  return names;
+}
+
+std::vector<std::filesystem::path> SafetensorsFile::paths() const {
+  std::vector<std::filesystem::path> paths(files_.size());
+  std::ranges::transform(files_, paths.begin(), &InputFile::path);
+  return paths;
+}
+
+std::optional<TensorInfo> SafetensorsFile::find(const std::string& name) const {
+  if (!locations_.contains(name)) return std::nullopt;
+  const TensorSpec& tensor = spec(name);
+  return TensorInfo{tensor.type(), tensor.shape};
+}
+
+void SafetensorsFile::read_rows(const std::string& name, int64_t begin, int64_t count,
+                                std::byte* out) const {
+  const TensorSpec& tensor = spec(name);
+  const int64_t rows = tensor.shape.empty() ? 1 : tensor.shape[0];
+  if (begin < 0 || count < 0 || count > rows - begin) {
+    fail(ErrorKind::kInternal, "{}: cannot read {} from row {} of {}, which is {}", origin_,
+         counted(count, "row"), begin, in_quotes(name), tensor.describe());
+  }
+  if (count == 0) return;
+  const int64_t row_bytes = tensor.size_bytes / rows;
+  read_bytes(name, begin * row_bytes, {out, static_cast<size_t>(count * row_bytes)});
+}
+
+void SafetensorsFile::read_bytes(const std::string& name, int64_t offset,
+                                 std::span<std::byte> out) const {
+  const Location& location = locate(name);
+  const int64_t size_bytes = tensors_[location.tensor].size_bytes;
+  if (offset < 0 || std::ssize(out) > size_bytes - offset) {
+    fail(ErrorKind::kInternal, "{}: cannot read {} bytes from byte {} of {}, which has {}", origin_,
+         out.size(), offset, in_quotes(name), size_bytes);
+  }
+  files_[location.file].read_at(location.offset + offset, out);
+}
+
+Tensor SafetensorsFile::read_tensor(const std::string& name) const {
+  const TensorSpec& stored = spec(name);
+  const std::vector<int64_t>& shape = stored.shape;
+  if (stored.type() == ScalarType::kOther || shape.empty() || shape.size() > 2) {
+    refuse("{}: tensor {} is {}, but must be a vector or a matrix of a supported type", origin_,
+           in_quotes(name), stored.describe());
+  }
+  if (const int64_t room = host_device().available_bytes(); stored.size_bytes > room) {
+    fail(ErrorKind::kUnavailable, "{}: tensor {} takes {}, but this machine has {} free", origin_,
+         in_quotes(name), format_bytes(stored.size_bytes), format_bytes(room));
+  }
+  Tensor tensor = shape.size() == 1 ? Tensor::vector(stored.type(), shape[0])
+                                    : Tensor::matrix(stored.type(), shape[0], shape[1]);
+  read_bytes(name, 0, {tensor.view.data, static_cast<size_t>(stored.size_bytes)});
+  return tensor;
+}
+
+}  // namespace shardwright
