@@ -1,0 +1,37 @@
+load("//tools:rules.bzl", "sw_library")
+
+package(default_visibility = ["//:sharding_and_above"])
+
+# What any device's kernels share: the stored row, and the description of resident rows.
+sw_library(
+    name = "rows",
+    srcs = ["row_codec.cc"],
+    hdrs = [
+        "resident_columns.h",
+        "row_codec.h",
+    ],
+    visibility = [
+        ":__subpackages__",
+        "//:sharding_and_above",
+    ],
+    deps = ["//core"],
+)
+
+sw_library(
+    name = "quant",
+    srcs = [
+        "checkpoint_names.cc",
+        "reference.cc",
+        "table_reader.cc",
+    ],
+    hdrs = [
+        "checkpoint_names.h",
+        "reference.h",
+        "table_reader.h",
+    ],
+    deps = [
+        ":rows",
+        "//core",
+        "//quant/cpu",
+    ],
+)

@@ -1,0 +1,84 @@
+// Looks bags of ids up, in two steps. The first turns a window of ids into row addresses, and does
+// all that depends on the batch's form or the plan: id width, bounds, pruning, row shards, weights.
+// The second is cpu/pool_rows.h. A window spans bags and features, so the kernel keeps cache misses
+// in flight across them, even when every feature has a single id.
+
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "shardwright/core/batch.h"
+#include "shardwright/core/batch_shape.h"
+#include "shardwright/core/model.h"
+#include "shardwright/quant/cpu/pool_rows.h"
+#include "shardwright/quant/resident_columns.h"
+
+namespace shardwright {
+
+// Consecutive bags of the batch, to be looked up in one table.
+struct BagLookup {
+  const ResidentColumns* table = nullptr;
+  Pooling pooling = Pooling::kSum;
+  bool uses_batch_weights = false;
+  std::span<const float> position_weights;  // If any, they cover the longest bag.
+
+  int64_t first_bag = 0;
+  int64_t bags = 0;
+  int64_t first_id = 0;
+  int64_t ids = 0;
+
+  // The output has a row for each bag or, without pooling, for each id.
+  std::byte* out = nullptr;
+  int64_t out_stride_bytes = 0;
+  // If not null, bag i writes from row out_rows[i], or nowhere if that is negative.
+  const int64_t* out_rows = nullptr;
+};
+
+// For one thread. It allocates nothing, and is meant to live on the stack (about 25 KiB).
+class LookupPipeline {
+ public:
+  // `batch` has passed measure_batch(), and outlives the pipeline.
+  LookupPipeline(const Batch& batch, ScalarType output_type);
+
+  // Queues the lookup; its output is only certain to be written after flush(). Returns how many of
+  // its ids were out of range. Those are treated as pruned.
+  int64_t add(const BagLookup& lookup);
+  void flush();
+
+ private:
+  static constexpr int kWindowRows = 1024;
+  static constexpr int kWindowBags = 512;
+  static constexpr int kWindowRuns = 64;
+
+  // How far a lookup has come.
+  struct Cursor {
+    int64_t bag = 0;       // From the lookup's first.
+    int64_t id = 0;        // Likewise.
+    int64_t position = 0;  // Within the bag.
+  };
+
+  // Each fills slots with as many bags as fit the window, and returns the number of their ids.
+  int queue_pooled(const BagLookup& lookup, Cursor& cursor);
+  int queue_sequence(const BagLookup& lookup, Cursor& cursor);
+
+  int64_t pool_long_bag(const BagLookup& lookup, const Cursor& cursor, int64_t length);
+  // Turns the `ids` of the slots from `first_slot` on into a run.
+  int64_t close_run(const BagLookup& lookup, const Cursor& start, int first_slot, int ids);
+
+  const Batch& batch_;
+  const BagLengths lengths_;
+  const ScalarType output_type_;
+
+  int row_count_ = 0;
+  int bag_count_ = 0;
+  int run_count_ = 0;
+  std::array<const std::byte*, kWindowRows + kRowLookahead> rows_;
+  std::array<float, kWindowRows> weights_;
+  std::array<BagSlot, kWindowBags + kBagLookahead> bags_;
+  std::array<BagRun, kWindowRuns> runs_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,71 @@
+// Reads one table from a checkpoint in any of TorchRec's forms, a few rows at a time.
+
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "shardwright/core/model.h"
+#include "shardwright/core/tensor_view.h"
+#include "shardwright/core/weight_source.h"
+#include "shardwright/quant/cpu/quantize_rows.h"
+
+namespace shardwright {
+
+// The source and the model must outlive it. Every method may be called from several threads.
+class TableReader {
+ public:
+  // Finds the table's tensors and checks their types and shapes against the config. Reads no data.
+  TableReader(const WeightSource& source, TableRef table);
+
+  TableRef table() const { return table_; }
+  bool is_float() const { return form_ == Form::kFloat; }
+  // Of the table's rows in the source.
+  int64_t source_row_bytes() const { return source_row_bytes_; }
+  // How many rows to read at once: enough for fast reads, few enough to stay in cache.
+  int64_t chunk_rows() const;
+  // Every tensor of the source that belongs to the table.
+  const std::vector<std::string>& tensor_names() const { return tensor_names_; }
+
+  // Rows of a float table, as the source has them.
+  Tensor read_floats(int64_t begin, int64_t count) const;
+
+  // uint8 stored rows of the table's type, at least row_bytes() wide. A float table is quantized,
+  // which adds to `error` unless that is null. Throws at a row with NaN, infinity or an overflow.
+  Tensor read_rows(int64_t begin, int64_t count, QuantizationError* error = nullptr) const;
+
+  bool has_remapping() const { return has_remapping_; }
+  // Entries of the map from id to row, checked, as remapping_type().
+  Tensor read_remapping(int64_t begin, int64_t count) const;
+
+  // Empty if the feature has none.
+  std::vector<float> read_position_weights(size_t feature) const;
+
+ private:
+  enum class Form { kFloat, kWholeRows, kSplit };
+
+  void find_weight();
+  void check_quantized_width(int64_t width) const;
+  void find_remapping();
+  void find_position_weights();
+  // Records the tensor as the table's. Throws if the source lacks it.
+  TensorInfo claim(const std::string& name);
+  [[noreturn]] void refuse_tensor(const std::string& name, const std::string& expected) const;
+  [[noreturn]] void refuse_float_row(const TensorView& values, int64_t row) const;
+  Tensor read(const std::string& name, int64_t begin, int64_t count) const;
+
+  const WeightSource* source_;
+  TableRef table_;
+  std::string prefix_;
+  Form form_ = Form::kFloat;
+  int64_t source_row_bytes_ = 0;
+  bool has_remapping_ = false;
+  std::vector<std::string> position_weight_names_;  // By feature; empty for one without.
+  std::vector<std::string> tensor_names_;
+};
+
+// One for each table of the model, by table index.
+std::vector<TableReader> open_tables(const Model& model, const WeightSource& source);
+
+}  // namespace shardwright
