@@ -1,0 +1,52 @@
+// A batch matched to a schedule: checked, and with each feature's key found.
+
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "shardwright/core/batch.h"
+#include "shardwright/core/batch_shape.h"
+#include "shardwright/sharding/schedule.h"
+
+namespace shardwright {
+
+// Serves one call at a time and is then reused, so that in steady state it allocates nothing.
+class BoundBatch {
+ public:
+  explicit BoundBatch(const Schedule& schedule) : schedule_(&schedule) {}
+
+  // Throws if the batch is unsound or lacks something that the schedule needs. It does not look at
+  // ids: the lookups do that as they read them. `batch` must outlive the calls below.
+  void bind(const Batch& batch);
+
+  const Batch& batch() const { return *batch_; }
+  int64_t samples() const { return shape_.samples; }
+  size_t key_of(size_t feature) const { return feature_keys_[feature]; }
+  const KeyRange& range_of(size_t feature) const { return shape_.keys[key_of(feature)]; }
+  // Whether the feature's bags reach the output through inverse indices.
+  bool is_expanded(size_t feature) const {
+    return schedule_->layout->expand && range_of(feature).is_indexed;
+  }
+
+  int64_t rows_of(size_t matrix) const;
+  Tensor sequence_lengths(size_t matrix) const;
+
+  // Throws for the first id that is out of range, which is the same under every plan.
+  [[noreturn]] void refuse_bad_id() const;
+
+ private:
+  void match_keys();
+  void check_demands() const;
+  // "sample 3", or "bag 3" where bags are not samples.
+  std::string name_bag(size_t feature, int64_t bag) const;
+
+  const Schedule* schedule_;
+  const Batch* batch_ = nullptr;
+  BatchShape shape_;
+  std::vector<std::string> matched_keys_;  // What feature_keys_ holds for. Most callers repeat it.
+  std::vector<size_t> feature_keys_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,34 @@
+// Runs a schedule's lookups on this process's threads. Ids are read where the caller has them, and
+// results are written straight to their columns of the output. Since every rank's memory is at
+// hand, a row-wise table is summed in id order too, and gives exactly the unsharded result.
+
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "shardwright/core/executor.h"
+#include "shardwright/sharding/bound_batch.h"
+#include "shardwright/sharding/schedule.h"
+
+namespace shardwright {
+
+// Serves one call at a time and is then reused, so that in steady state it allocates nothing.
+class LocalRunner {
+ public:
+  explicit LocalRunner(const Schedule& schedule) : schedule_(&schedule) {}
+
+  // `matrices` have the right sizes, and contiguous rows. Returns the number of ids out of range.
+  int64_t run(const BoundBatch& batch, std::span<const MutableTensorView> matrices,
+              Executor& executor);
+
+ private:
+  // Fills cost_before_, and returns how many tasks the batch is worth.
+  int64_t count_tasks(const BoundBatch& batch, int threads);
+
+  const Schedule* schedule_;
+  std::vector<double> cost_before_;  // Of the lookups before each one, and then of all.
+};
+
+}  // namespace shardwright

@@ -1,0 +1,77 @@
+// A model's shards in memory: one arena per rank, laid out by core/footprint.h.
+
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "shardwright/core/executor.h"
+#include "shardwright/core/footprint.h"
+#include "shardwright/core/model.h"
+#include "shardwright/core/plan.h"
+#include "shardwright/core/progress.h"
+#include "shardwright/core/weight_source.h"
+#include "shardwright/quant/resident_columns.h"
+
+namespace shardwright {
+
+// A shard that has rows, and its place in an arena.
+struct ResidentShard {
+  Shard shard;
+  ShardLayout layout;
+  std::byte* memory = nullptr;
+
+  // uint8 stored rows, by the table's own row numbers.
+  MutableTensorView rows(int64_t begin, int64_t count) const;
+  MutableTensorView remapping(const TableConfig& table) const;
+  std::span<float> position_weights(const TableConfig& table, size_t feature) const;
+};
+
+// Shards that together answer any id, for the same columns: all the shards of a row-wise table, and
+// otherwise one. Of `replicas` stripes with the same columns, each takes a share of the batch.
+struct Stripe {
+  ResidentColumns resident;
+  int64_t column_offset = 0;
+  int replica = 0;
+  int replicas = 1;
+};
+
+struct ResidentTable {
+  TableRef table;
+  bool has_remapping = false;
+  std::vector<ResidentShard> shards;
+  std::vector<Stripe> stripes;
+};
+
+// A snapshot: it never changes once built, so any number of threads may read it.
+class ResidentWeights {
+ public:
+  struct LoadOptions {
+    Executor& executor;
+    ProgressCallback progress;
+  };
+
+  // `placement` has passed the validator. Reads each table once, in bounded chunks, quantizing it
+  // if it is in float. Wrong shapes and too little memory are refused before anything is allocated.
+  ResidentWeights(Model model, const Topology& topology, const Placement& placement,
+                  const WeightSource& source, const LoadOptions& options);
+  ResidentWeights(const ResidentWeights&) = delete;
+  ResidentWeights& operator=(const ResidentWeights&) = delete;
+
+  const Model& model() const { return model_; }
+  const std::vector<ResidentTable>& tables() const { return tables_; }
+  // The size of each rank's arena.
+  const std::vector<int64_t>& rank_bytes() const { return rank_bytes_; }
+
+ private:
+  void allocate(const Topology& topology, const Placement& placement);
+
+  Model model_;
+  std::vector<int64_t> rank_bytes_;
+  std::vector<Memory> arenas_;
+  std::vector<ResidentTable> tables_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,204 @@
+#include "shardwright/sharding/sharded_model.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <mutex>
+
+#include "shardwright/core/error.h"
+#include "shardwright/core/plan_check.h"
+#include "shardwright/sharding/bound_batch.h"
+#include "shardwright/sharding/local_runner.h"
+#include "shardwright/sharding/output_pool.h"
+#include "shardwright/sharding/resident_source.h"
+#include "shardwright/sharding/schedule.h"
+
+namespace shardwright {
+namespace {
+
+// What one call works with. Its size follows the number of tables, not the batch.
+struct Workspace {
+  explicit Workspace(const Schedule& schedule) : batch(schedule), runner(schedule) {}
+
+  BoundBatch batch;
+  LocalRunner runner;
+  std::vector<MutableTensorView> matrices;
+  std::unique_ptr<Workspace> next;  // While idle.
+};
+
+// Whether two elements of the matrix could be the same memory.
+bool overlaps_itself(const MutableTensorView& view) {
+  int64_t reach = 1;
+  const size_t inner = std::abs(view.strides[0]) < std::abs(view.strides[1]) ? 0 : 1;
+  for (const size_t dim : {inner, 1 - inner}) {
+    if (view.sizes[dim] <= 1) continue;
+    if (std::abs(view.strides[dim]) < reach) return view.size() > 0;
+    reach += (view.sizes[dim] - 1) * std::abs(view.strides[dim]);
+  }
+  return false;
+}
+
+void check_buffer(const MutableTensorView& view, const OutputLayout& layout, size_t matrix,
+                  int64_t rows) {
+  const OutputMatrix& expected = layout.matrices[matrix];
+  if (view.type != layout.dtype || view.dims != 2 || view.rows() != rows ||
+      view.columns() != expected.columns || view.device.type != DeviceType::kCpu) {
+    refuse("the buffer for output {} is {} on {}, but must be {} [{}, {}] on cpu",
+           in_quotes(expected.name), describe_tensor(view), view.device.type, layout.dtype, rows,
+           expected.columns);
+  }
+  if (overlaps_itself(view)) {
+    refuse("the buffer for output {} has strides [{}, {}], so its elements overlap",
+           in_quotes(expected.name), view.strides[0], view.strides[1]);
+  }
+}
+
+}  // namespace
+
+class ShardedModel::Engine {
+ public:
+  Engine(std::shared_ptr<const ResidentWeights> weights, const OutputSpec& spec,
+         Topology engine_topology, RuntimeOptions engine_options)
+      : topology(std::move(engine_topology)),
+        options(std::move(engine_options)),
+        schedule([&] {
+          OutputLayout layout = lay_out_outputs(weights->model(), spec, topology.output_dtype);
+          return make_schedule(std::move(weights), std::move(layout));
+        }()),
+        output_pool(std::make_shared<OutputPool>(schedule.layout->matrices.size() *
+                                                 std::min(topology.max_in_flight, 64))) {}
+
+  // Lends a workspace, bound to a batch, for as long as it lives.
+  class Call {
+   public:
+    Call(Engine& engine, const Batch& batch)
+        : workspace_(engine.take().release(), Return{&engine}) {
+      workspace_->batch.bind(batch);
+      workspace_->matrices.clear();
+    }
+
+    Workspace* operator->() const { return workspace_.get(); }
+
+    // Fills the workspace's matrices, and returns the number of skipped ids.
+    int64_t run() const {
+      const RuntimeOptions& runtime = workspace_.get_deleter().engine->options;
+      const int64_t bad_ids =
+          workspace_->runner.run(workspace_->batch, workspace_->matrices, *runtime.executor);
+      if (bad_ids > 0 && runtime.bad_ids == BadIds::kError) workspace_->batch.refuse_bad_id();
+      return bad_ids;
+    }
+
+   private:
+    struct Return {
+      Engine* engine;
+      void operator()(Workspace* workspace) const { engine->put_back(workspace); }
+    };
+
+    std::unique_ptr<Workspace, Return> workspace_;
+  };
+
+  const Topology topology;
+  const RuntimeOptions options;
+  const Schedule schedule;
+  const std::shared_ptr<OutputPool> output_pool;
+
+ private:
+  std::unique_ptr<Workspace> take() {
+    const std::lock_guard lock(mutex_);
+    if (!idle_) return std::make_unique<Workspace>(schedule);
+    return std::exchange(idle_, std::move(idle_->next));
+  }
+
+  void put_back(Workspace* workspace) {
+    const std::lock_guard lock(mutex_);
+    workspace->next = std::move(idle_);
+    idle_.reset(workspace);
+  }
+
+  std::mutex mutex_;
+  std::unique_ptr<Workspace> idle_;
+};
+
+ShardedModel ShardedModel::load(Model model, Topology topology, const ShardingPlan& plan,
+                                const WeightSource& source, const RuntimeOptions& options) {
+  model = complete_model(std::move(model));
+  topology = topology_for_plan(std::move(topology), plan);
+  const Placement placement = place_plan(model, topology, plan);
+  if (topology.compute_device != DeviceType::kCpu) {
+    fail(ErrorKind::kUnavailable,
+         "this build cannot look up on {}; a plan made for GPUs can be rehearsed on device cpu",
+         topology.compute_device);
+  }
+  RuntimeOptions runtime{.bad_ids = options.bad_ids, .executor = options.executor};
+  if (!runtime.executor) runtime.executor = make_thread_pool(options.threads);
+  auto weights = std::make_shared<const ResidentWeights>(
+      std::move(model), topology, placement, source,
+      ResidentWeights::LoadOptions{*runtime.executor, options.load_progress});
+  return ShardedModel(std::make_shared<Engine>(std::move(weights), OutputSpec{},
+                                               std::move(topology), std::move(runtime)));
+}
+
+Outputs ShardedModel::forward(const Batch& batch) const {
+  const Engine::Call call(*engine_, batch);
+  Outputs outputs{engine_->schedule.layout};
+  const std::vector<OutputMatrix>& matrices = layout().matrices;
+  outputs.matrices.reserve(matrices.size());
+  for (size_t m = 0; m < matrices.size(); ++m) {
+    OutputTensor& tensor = outputs.matrices.emplace_back(OutputTensor{
+        engine_->output_pool->matrix(layout().dtype, call->batch.rows_of(m), matrices[m].columns)});
+    if (matrices[m].is_sequence) tensor.lengths = call->batch.sequence_lengths(m);
+    call->matrices.push_back(tensor.values.view);
+  }
+  outputs.skipped_ids = call.run();
+  return outputs;
+}
+
+int64_t ShardedModel::forward_into(const Batch& batch,
+                                   std::span<const MutableTensorView> matrices) const {
+  if (matrices.size() != layout().matrices.size()) {
+    refuse("{} given, but the model writes {}", counted(std::ssize(matrices), "output buffer"),
+           layout().matrices.size());
+  }
+  const Engine::Call call(*engine_, batch);
+  // The kernels write whole rows, so a buffer with scattered columns is filled by way of a copy.
+  std::vector<std::pair<Tensor, MutableTensorView>> staged;
+  for (size_t m = 0; m < matrices.size(); ++m) {
+    const MutableTensorView& view = matrices[m];
+    check_buffer(view, layout(), m, call->batch.rows_of(m));
+    if (!view.rows_are_contiguous()) {
+      staged.emplace_back(engine_->output_pool->matrix(view.type, view.rows(), view.columns()),
+                          view);
+    }
+    call->matrices.push_back(view.rows_are_contiguous() ? view : staged.back().first.view);
+  }
+  const int64_t skipped_ids = call.run();
+  for (const auto& [copy, view] : staged) copy_elements(copy.view, view);
+  return skipped_ids;
+}
+
+std::vector<int64_t> ShardedModel::output_rows(const Batch& batch) const {
+  const Engine::Call call(*engine_, batch);
+  std::vector<int64_t> rows(layout().matrices.size());
+  for (size_t m = 0; m < rows.size(); ++m) rows[m] = call->batch.rows_of(m);
+  return rows;
+}
+
+ShardedModel ShardedModel::select(const OutputSpec& spec) const {
+  return ShardedModel(
+      std::make_shared<Engine>(engine_->schedule.weights, spec, topology(), engine_->options));
+}
+
+const OutputLayout& ShardedModel::layout() const { return *engine_->schedule.layout; }
+
+const Model& ShardedModel::model() const { return engine_->schedule.weights->model(); }
+
+const Topology& ShardedModel::topology() const { return engine_->topology; }
+
+const std::vector<int64_t>& ShardedModel::rank_bytes() const {
+  return engine_->schedule.weights->rank_bytes();
+}
+
+std::shared_ptr<const WeightSource> ShardedModel::weights() const {
+  return as_weight_source(engine_->schedule.weights);
+}
+
+}  // namespace shardwright

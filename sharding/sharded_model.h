@@ -1,0 +1,79 @@
+// The engine: a model's shards in memory, and lookups in them, with all ranks in this process.
+
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "shardwright/core/batch.h"
+#include "shardwright/core/enum_names.h"
+#include "shardwright/core/executor.h"
+#include "shardwright/core/model.h"
+#include "shardwright/core/plan.h"
+#include "shardwright/core/progress.h"
+#include "shardwright/core/topology.h"
+#include "shardwright/core/weight_source.h"
+#include "shardwright/sharding/outputs.h"
+
+namespace shardwright {
+
+// What becomes of an id that is outside its table and is not -1.
+enum class BadIds {
+  kError,  // The call throws, naming the feature, the sample and the id.
+  kSkip,   // It is treated as -1, and counted.
+};
+constexpr auto enum_names(BadIds) { return std::array{"error", "skip"}; }
+
+struct RuntimeOptions {
+  BadIds bad_ids = BadIds::kError;
+  int threads = 0;                     // For the default executor; 0 is one per CPU.
+  std::shared_ptr<Executor> executor;  // Replaces the default executor.
+  ProgressCallback load_progress;
+};
+
+// A handle: copies share the weights, which are freed with the last of them. Every method may be
+// called from many threads at once. A call that throws leaves the model ready for the next.
+class ShardedModel {
+ public:
+  // Completes and validates the model, the topology and the plan, and only then loads the shards
+  // from `source`, which is not needed afterwards.
+  static ShardedModel load(Model model, Topology topology, const ShardingPlan& plan,
+                           const WeightSource& source, const RuntimeOptions& options = {});
+
+  // Keys may come in any order. Extra ones are ignored. The batch is never written to.
+  Outputs forward(const Batch& batch) const;
+
+  // Writes to the caller's memory instead: one view for each of layout().matrices, such as a column
+  // slice of a larger matrix. They must not overlap. Returns the number of skipped ids. If it
+  // throws for a bad id, the views hold no meaningful values.
+  int64_t forward_into(const Batch& batch, std::span<const MutableTensorView> matrices) const;
+
+  // The rows that each of layout().matrices would have for this batch.
+  std::vector<int64_t> output_rows(const Batch& batch) const;
+
+  // The same weights, with other outputs or another arrangement of them. Do this once, not per
+  // call.
+  ShardedModel select(const OutputSpec& spec) const;
+
+  const OutputLayout& layout() const;
+  const Model& model() const;
+  const Topology& topology() const;
+  // What each rank holds.
+  const std::vector<int64_t>& rank_bytes() const;
+
+  // The weights as an unsplit quantized checkpoint, to save or to shard anew. Read it under
+  // model(), which states every table's type. It keeps the weights alive.
+  std::shared_ptr<const WeightSource> weights() const;
+
+ private:
+  class Engine;
+
+  explicit ShardedModel(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) {}
+
+  std::shared_ptr<Engine> engine_;
+};
+
+}  // namespace shardwright
