@@ -58,7 +58,7 @@ void SafetensorsWriter::append(const std::string& name, std::span<const std::byt
 void SafetensorsWriter::append(const std::string& name, const TensorView& rows) {
   if (rows.device.type != DeviceType::kCpu) {
     refuse("tensor {} is on a {} device; copy it to the host to save it", in_quotes(name),
-           rows.device.type);
+           name_of(rows.device.type));
   }
   if (rows.is_contiguous()) return append(name, std::span(rows.data, rows.size_bytes()));
   const int64_t row_bytes = rows.size_bytes() / rows.rows();
