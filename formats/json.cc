@@ -56,14 +56,14 @@ bool JsonValue::is_number() const {
 
 bool JsonValue::as_bool() const {
   if (const bool* value = get_if<bool>()) return *value;
-  reject_as_not("true or false");
+  reject_as_not(is_string() ? "true or false without quotes" : "true or false");
 }
 
 int64_t JsonValue::as_int64(int64_t least, int64_t most) const {
   const int64_t* value = get_if<int64_t>();
   if (value != nullptr && *value >= least && *value <= most) return *value;
   using Limits = std::numeric_limits<int64_t>;
-  if (!is_number()) reject_as_not("a whole number");
+  if (!is_number()) reject_as_not(is_string() ? "a whole number without quotes" : "a whole number");
   if (most < Limits::max()) reject_as_not(fmt::format("a whole number from {} to {}", least, most));
   if (least == Limits::min()) reject_as_not("a whole number that fits in 64 bits");
   reject_as_not(fmt::format("a whole number from {} to 2^63 - 1", least));
@@ -74,7 +74,7 @@ int JsonValue::as_int(int least, int most) const { return static_cast<int>(as_in
 double JsonValue::as_double() const {
   if (const int64_t* value = get_if<int64_t>()) return static_cast<double>(*value);
   if (const double* value = get_if<double>()) return *value;
-  reject_as_not("a number");
+  reject_as_not(is_string() ? "a number without quotes" : "a number");
 }
 
 std::string JsonValue::as_string() const {

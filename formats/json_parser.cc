@@ -2,6 +2,7 @@
 // feeds a JsonDocument: its own tree would hide repeated keys and round 9007199254740993.0.
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
 
@@ -33,9 +34,27 @@ std::string reason_of(std::string_view message) {
   return printable(message);
 }
 
+// The reason in plainer words, if `rest` starts with something that Python or a web page left.
+std::string_view familiar_reason(std::string_view rest) {
+  constexpr std::array<std::array<std::string_view, 2>, 8> kReasons = {{
+      {"NaN", "a number must be finite"},
+      {"Infinity", "a number must be finite"},
+      {"True", "write true"},
+      {"False", "write false"},
+      {"None", "write null"},
+      {"'", "text takes double quotes; in Python, write the file with json.dump"},
+      {"\u201c", "text takes straight double quotes"},
+      {"```", "remove this Markdown fence"},
+  }};
+  for (const auto& [start, reason] : kReasons) {
+    if (rest.starts_with(start)) return reason;
+  }
+  return {};
+}
+
 // The rest of the line from `offset`, if it is plain ASCII.
 std::string excerpt(std::string_view text, size_t offset) {
-  const std::string_view rest = text.substr(std::min(offset, text.size()), 24);
+  const std::string_view rest = text.substr(offset, 24);
   const auto end = std::ranges::find_if(rest, [](unsigned char c) { return c < ' ' || c > '~'; });
   return end == rest.begin() ? "" : ", at " + in_quotes({rest.begin(), end});
 }
@@ -55,8 +74,9 @@ class DocumentBuilder {
   bool number_float(double value, const std::string& token) {
     if (value != std::floor(value)) return add(value);
     long double exact = 0;  // Wide enough for every int64_t.
-    std::from_chars(token.data(), token.data() + token.size(), exact);
-    const bool whole = exact == std::floor(exact) && std::fabs(exact) < 0x1p63L;
+    const auto error = std::from_chars(token.data(), token.data() + token.size(), exact).ec;
+    const bool whole =
+        error == std::errc() && exact == std::floor(exact) && std::fabs(exact) < 0x1p63L;
     return whole ? add(static_cast<int64_t>(exact)) : add(value);
   }
   bool string(const std::string& value) { return add(store(value)); }
@@ -75,9 +95,10 @@ class DocumentBuilder {
   }
 
   bool parse_error(size_t bytes_read, const std::string&, const nlohmann::json::exception& error) {
-    const size_t offset = bytes_read - 1;
+    const size_t offset = std::min(bytes_read - 1, text_.size());
+    const std::string_view familiar = familiar_reason(text_.substr(offset));
     refuse("{}: {}{}: {}", document_.origin, line_and_column(text_, offset), excerpt(text_, offset),
-           reason_of(error.what()));
+           familiar.empty() ? reason_of(error.what()) : std::string(familiar));
   }
 
  private:
