@@ -121,12 +121,14 @@ void complete_module(ModuleConfig& module) {
 void check_output_names(const Model& model) {
   const std::vector<ModelOutput> outputs = list_outputs(model);
   std::unordered_set<std::string> names;
+  const auto claim = [&](const std::string& name) {
+    if (names.insert(name).second) return;
+    refuse("two outputs would share the name {}; rename a feature, table or module",
+           in_quotes(name));
+  };
   for (const ModelOutput& output : outputs) {
-    if (!names.insert(output.full_name).second ||
-        (output.is_sequence && !names.insert(output.full_name + ".lengths").second)) {
-      refuse("two outputs would share the name {}; rename a feature, table or module",
-             in_quotes(output.full_name));
-    }
+    claim(output.full_name);
+    if (output.is_sequence) claim(output.full_name + ".lengths");
   }
 }
 

@@ -50,10 +50,9 @@ Topology topology_for_plan(Topology topology, const ShardingPlan& plan) {
   }
   const int world_size = plan.world_size != 0 ? plan.world_size : highest_rank + 1;
   topology = complete_topology(std::move(topology), world_size);
-  if (plan.row_alignment < 0 || plan.row_alignment > topology.row_alignment) {
-    topology.row_alignment = plan.row_alignment;
-  }
-  return complete_topology(std::move(topology));
+  const Topology planned = complete_topology({.row_alignment = plan.row_alignment});
+  topology.row_alignment = std::max(topology.row_alignment, planned.row_alignment);
+  return topology;
 }
 
 }  // namespace shardwright

@@ -108,10 +108,10 @@ void check_capacity(const Model& model, const Topology& topology, const Placemen
     const int64_t needed = ranks[rank].total_bytes();
     const int64_t capacity = topology.capacity_bytes(rank);
     if (needed <= capacity) continue;
-    violations.push_back(fmt::format(
-        "rank {} needs {} ({} of it buffers), but has {} after reserves: {} bytes too few", rank,
-        format_bytes(needed), format_bytes(ranks[rank].buffer_bytes), format_bytes(capacity),
-        needed - capacity));
+    violations.push_back(
+        fmt::format("rank {} needs {} ({} of it buffers), but has {} after reserves: {} too few",
+                    rank, format_bytes(needed), format_bytes(ranks[rank].buffer_bytes),
+                    format_bytes(capacity), counted(needed - capacity, "byte")));
   }
 }
 

@@ -80,7 +80,10 @@ class ShardChecker {
     std::ranges::sort(sorted);
     for (size_t i = 0; i < sorted.size(); ++i) {
       if (i > 0 && sorted[i] == sorted[i - 1]) {
-        if (is(ShardingType::kReplicated)) fault("rank {} holds two replicas", sorted[i]);
+        const bool reported = i > 1 && sorted[i] == sorted[i - 2];
+        if (is(ShardingType::kReplicated) && !reported) {
+          fault("rank {} holds two replicas", sorted[i]);
+        }
       } else if (sorted[i] < 0 || sorted[i] >= world_size_) {
         fault("rank {} does not exist; with world_size {}, ranks are 0 to {}", sorted[i],
               world_size_, world_size_ - 1);

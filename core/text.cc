@@ -62,7 +62,7 @@ std::string format_bytes(int64_t bytes) {
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   double value = static_cast<double>(bytes) / 1024;
   size_t unit = 0;
-  for (; value >= 1024; ++unit) value /= 1024;
+  for (; value >= 1023.995; ++unit) value /= 1024;  // Never "1024.00".
   return fmt::format("{:.2f} {}", value, kUnits[unit]);
 }
 

@@ -10,3 +10,9 @@ sw_library(
     hdrs = ["errors.h"],
     deps = ["//core"],
 )
+
+sw_library(
+    name = "mentions",
+    hdrs = ["mentions.h"],
+    deps = ["@googletest"],
+)

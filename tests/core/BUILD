@@ -1,0 +1,12 @@
+load("//tools:rules.bzl", "sw_test")
+
+sw_test(
+    name = "core_test",
+    size = "small",
+    srcs = glob(["*.cc"]),
+    deps = [
+        "//core",
+        "//tests/support:errors",
+        "//tests/support:mentions",
+    ],
+)
