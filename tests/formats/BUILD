@@ -1,0 +1,17 @@
+load("//tools:rules.bzl", "sw_test")
+
+sw_test(
+    name = "formats_test",
+    size = "small",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    data = glob(["version_1/*"]),
+    deps = [
+        "//core",
+        "//formats",
+        "//tests/support:errors",
+        "//tests/support:mentions",
+    ],
+)
