@@ -37,7 +37,7 @@ std::optional<int64_t> unit_bytes(std::string_view unit) {
 }  // namespace
 
 int64_t parse_size(std::string_view text) {
-  const std::string_view trimmed = trim(text);
+  const std::string trimmed(trim(text));
   const char* const end = trimmed.data() + trimmed.size();
   long double number = 0;  // Wide enough for every int64_t.
   const auto [unit_start, error] = std::from_chars(trimmed.data(), end, number);
