@@ -44,11 +44,16 @@ std::string allowed_words() {
   return words;
 }
 
+// Compiled once, so that fmt/base.h is all that a file needs to print an enum.
+struct EnumFormatter : fmt::formatter<fmt::string_view> {
+  fmt::appender write(std::string_view name, fmt::format_context& context) const;
+};
+
 }  // namespace shardwright
 
 template <shardwright::NamedEnum E>
-struct fmt::formatter<E> : fmt::formatter<fmt::string_view> {
+struct fmt::formatter<E> : shardwright::EnumFormatter {
   auto format(E value, format_context& context) const {
-    return formatter<string_view>::format(shardwright::name_of(value), context);
+    return write(shardwright::name_of(value), context);
   }
 };

@@ -165,6 +165,12 @@ Model complete_model(Model model) {
   return model;
 }
 
+void state_data_types(Model& model) {
+  for (ModuleConfig& module : model.modules) {
+    for (TableConfig& table : module.tables) table.data_type = table.type();
+  }
+}
+
 std::vector<TableRef> list_tables(const Model& model) {
   std::vector<TableRef> tables;
   for (const ModuleConfig& module : model.modules) {

@@ -92,6 +92,9 @@ struct Model {
 // Completing twice changes nothing.
 Model complete_model(Model model);
 
+// Makes the default explicit for each table whose data_type is unstated.
+void state_data_types(Model& model);
+
 // A table with its module. Valid while the Model is alive and unchanged.
 struct TableRef {
   const ModuleConfig* module = nullptr;

@@ -7,26 +7,27 @@
 
 namespace shardwright {
 
-// Told how far a long job has come. It is called from any of the job's threads, one at a time.
-using ProgressCallback = std::function<void(int64_t done_bytes, int64_t total_bytes)>;
+// Told how far a long job has come, in units of its own. It is called from any of the job's
+// threads, one at a time.
+using ProgressCallback = std::function<void(int64_t done, int64_t total)>;
 
 // Adds up the work of several threads for a callback, which may be empty.
 class ProgressCounter {
  public:
-  ProgressCounter(ProgressCallback callback, int64_t total_bytes)
-      : callback_(std::move(callback)), total_bytes_(total_bytes) {}
+  ProgressCounter(ProgressCallback callback, int64_t total)
+      : callback_(std::move(callback)), total_(total) {}
 
-  void add(int64_t bytes) {
+  void add(int64_t work) {
     if (!callback_) return;
     const std::lock_guard lock(mutex_);
-    callback_(done_bytes_ += bytes, total_bytes_);
+    callback_(done_ += work, total_);
   }
 
  private:
   const ProgressCallback callback_;
-  const int64_t total_bytes_;
+  const int64_t total_;
   std::mutex mutex_;
-  int64_t done_bytes_ = 0;
+  int64_t done_ = 0;
 };
 
 }  // namespace shardwright

@@ -167,9 +167,13 @@ std::optional<Config> stored_config(const SafetensorsFile& checkpoint) {
   return parse_config(parse_json(entry->second, checkpoint.origin() + ": " + kConfigMetadataKey));
 }
 
-std::string format_config(const Model& model) {
+std::string format_config(const Model& model, const Topology& topology) {
   JsonWriter json;
   json.begin_object().field("version", kFormatVersion).field("batch_size", model.batch_size);
+  if (topology != Topology{}) {
+    write_topology_fields(topology, json.key("topology").begin_object(JsonLayout::kOneLine));
+    json.end();
+  }
   json.key("modules").begin_array();
   for (const ModuleConfig& module : model.modules) {
     json.begin_object().field("path", module.path).field("kind", module.kind);

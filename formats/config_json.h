@@ -31,6 +31,6 @@ Config read_config(const std::filesystem::path& path);
 std::optional<Config> stored_config(const SafetensorsFile& checkpoint);
 
 // A line for each table. parse_config() gives the same model back.
-std::string format_config(const Model& model);
+std::string format_config(const Model& model, const Topology& topology = {});
 
 }  // namespace shardwright

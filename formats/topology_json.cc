@@ -46,9 +46,7 @@ Topology read_topology(const std::filesystem::path& path, Topology base) {
   return parse_topology(read_json_file(path), std::move(base));
 }
 
-std::string format_topology(const Topology& topology) {
-  JsonWriter json;
-  json.begin_object().field("version", kFormatVersion);
+void write_topology_fields(const Topology& topology, JsonWriter& json) {
   const Topology defaults;
   const auto state = [&](std::string_view key, auto member) {
     if (topology.*member != defaults.*member) json.field(key, topology.*member);
@@ -63,6 +61,12 @@ std::string format_topology(const Topology& topology) {
   state("row_alignment", &Topology::row_alignment);
   state("max_in_flight", &Topology::max_in_flight);
   state("output_dtype", &Topology::output_dtype);
+}
+
+std::string format_topology(const Topology& topology) {
+  JsonWriter json;
+  json.begin_object().field("version", kFormatVersion);
+  write_topology_fields(topology, json);
   return json.end().finish();
 }
 

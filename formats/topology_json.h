@@ -7,6 +7,7 @@
 
 #include "shardwright/core/topology.h"
 #include "shardwright/formats/json.h"
+#include "shardwright/formats/json_writer.h"
 #include "shardwright/formats/sizes.h"
 
 namespace shardwright {
@@ -17,5 +18,8 @@ Topology read_topology(const std::filesystem::path& path, Topology base = {});
 
 // A topology file that states whatever differs from a default Topology.
 std::string format_topology(const Topology& topology);
+
+// The same fields, into an object that is open.
+void write_topology_fields(const Topology& topology, JsonWriter& json);
 
 }  // namespace shardwright

@@ -22,11 +22,13 @@ sw_library(
     srcs = [
         "checkpoint_names.cc",
         "reference.cc",
+        "table_chunks.cc",
         "table_reader.cc",
     ],
     hdrs = [
         "checkpoint_names.h",
         "reference.h",
+        "table_chunks.h",
         "table_reader.h",
     ],
     deps = [

@@ -16,8 +16,6 @@
 namespace shardwright {
 namespace {
 
-constexpr int64_t kChunkBytes = int64_t{512} << 10;
-
 using Shape = std::vector<int64_t>;
 
 // The first of `names` that the source has, else the first of them.
@@ -159,8 +157,6 @@ void TableReader::find_position_weights() {
     position_weight_names_[f] = name;
   }
 }
-
-int64_t TableReader::chunk_rows() const { return ceil_div(kChunkBytes, source_row_bytes_); }
 
 Tensor TableReader::read(const std::string& name, int64_t begin, int64_t count) const {
   const TensorInfo info = *source_->find(name);

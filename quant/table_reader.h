@@ -23,8 +23,6 @@ class TableReader {
   bool is_float() const { return form_ == Form::kFloat; }
   // Of the table's rows in the source.
   int64_t source_row_bytes() const { return source_row_bytes_; }
-  // How many rows to read at once: enough for fast reads, few enough to stay in cache.
-  int64_t chunk_rows() const;
   // Every tensor of the source that belongs to the table.
   const std::vector<std::string>& tensor_names() const { return tensor_names_; }
 
@@ -35,6 +33,8 @@ class TableReader {
   // which adds to `error` unless that is null. Throws at a row with NaN, infinity or an overflow.
   Tensor read_rows(int64_t begin, int64_t count, QuantizationError* error = nullptr) const;
 
+  // Read a remapping this many entries at a time.
+  static constexpr int64_t kRemappingChunk = 65'536;
   bool has_remapping() const { return has_remapping_; }
   // Entries of the map from id to row, checked, as remapping_type().
   Tensor read_remapping(int64_t begin, int64_t count) const;

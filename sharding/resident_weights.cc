@@ -6,12 +6,12 @@
 #include "shardwright/core/error.h"
 #include "shardwright/quant/cpu/pool_rows.h"
 #include "shardwright/quant/row_codec.h"
-#include "shardwright/quant/table_reader.h"
+#include "shardwright/quant/table_chunks.h"
 
 namespace shardwright {
 namespace {
 
-constexpr int64_t kRemappingChunk = 65'536;
+constexpr int64_t kRemappingChunk = TableReader::kRemappingChunk;
 
 std::vector<Stripe> make_stripes(const ResidentTable& table, ShardingType type) {
   const TableConfig& config = *table.table.config;
@@ -61,27 +61,6 @@ void load_side_data(const TableReader& reader, const ResidentTable& table) {
   }
 }
 
-void load_tables(const std::vector<TableReader>& readers, const std::vector<ResidentTable>& tables,
-                 const ResidentWeights::LoadOptions& options) {
-  std::vector<int64_t> first_chunks = {0};
-  int64_t source_bytes = 0;
-  for (const TableReader& reader : readers) {
-    const int64_t rows = reader.table().config->rows();
-    first_chunks.push_back(first_chunks.back() + ceil_div(rows, reader.chunk_rows()));
-    source_bytes += rows * reader.source_row_bytes();
-  }
-  ProgressCounter progress(options.progress, source_bytes);
-  options.executor.parallel_for(first_chunks.back(), [&](int64_t chunk) {
-    const size_t t = std::ranges::upper_bound(first_chunks, chunk) - first_chunks.begin() - 1;
-    const TableReader& reader = readers[t];
-    const int64_t begin = (chunk - first_chunks[t]) * reader.chunk_rows();
-    const int64_t end = std::min(begin + reader.chunk_rows(), reader.table().config->rows());
-    if (begin == 0) load_side_data(reader, tables[t]);
-    load_chunk(reader, tables[t], begin, end);
-    progress.add((end - begin) * reader.source_row_bytes());
-  });
-}
-
 }  // namespace
 
 MutableTensorView ResidentShard::rows(int64_t begin, int64_t count) const {
@@ -104,15 +83,17 @@ ResidentWeights::ResidentWeights(Model model, const Topology& topology, const Pl
                                  const WeightSource& source, const LoadOptions& options)
     : model_(std::move(model)) {
   const std::vector<TableReader> readers = open_tables(model_, source);
-  for (ModuleConfig& module : model_.modules) {
-    for (TableConfig& table : module.tables) table.data_type = table.type();  // Now settled.
-  }
+  state_data_types(model_);
   allocate(topology, placement);
   for (size_t t = 0; t < tables_.size(); ++t) {
     tables_[t].has_remapping = readers[t].has_remapping();
     tables_[t].stripes = make_stripes(tables_[t], placement[t].sharding_type);
   }
-  load_tables(readers, tables_, options);
+  TableChunks(readers).for_each(options.executor, options.progress, [&](const TableChunk& chunk) {
+    if (chunk.first_row == 0) load_side_data(readers[chunk.table], tables_[chunk.table]);
+    load_chunk(readers[chunk.table], tables_[chunk.table], chunk.first_row,
+               chunk.first_row + chunk.rows);
+  });
 }
 
 void ResidentWeights::allocate(const Topology& topology, const Placement& placement) {

@@ -1,0 +1,197 @@
+#include "shardwright/inference/quantize.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <unordered_set>
+
+#include "shardwright/core/footprint.h"
+#include "shardwright/formats/config_json.h"
+#include "shardwright/formats/safetensors.h"
+#include "shardwright/inference/checkpoint.h"
+#include "shardwright/inference/choose_types.h"
+#include "shardwright/quant/checkpoint_names.h"
+#include "shardwright/quant/table_chunks.h"
+
+namespace shardwright {
+namespace {
+
+// A range of each stored row's bytes, which goes to one tensor.
+struct RowPart {
+  std::string name;
+  ScalarType type;
+  int64_t first_byte;
+  int64_t bytes;
+  int64_t padded_bytes;
+};
+
+std::vector<RowPart> row_parts(TableRef table, bool split) {
+  const std::string prefix = table_prefixes(table).front();
+  const DataType type = table.config->type();
+  const int64_t dim = table.config->embedding_dim;
+  if (!split) {
+    return {{prefix + kWeightSuffix, ScalarType::kUInt8, 0, row_bytes(type, dim),
+             checkpoint_row_bytes(type, dim)}};
+  }
+  const int64_t codes = code_bytes(type, dim);
+  std::vector<RowPart> parts = {
+      {prefix + kWeightSuffix, ScalarType::kUInt8, header_bytes(type), codes, codes}};
+  if (has_scale_and_bias(type)) {
+    parts.push_back({prefix + kScaleSuffix, ScalarType::kFloat16, 0, 2, 2});
+    parts.push_back({prefix + kBiasSuffix, ScalarType::kFloat16, 2, 2, 2});
+  }
+  return parts;
+}
+
+void write_part(const RowPart& part, const TensorView& rows, int64_t first_row,
+                SafetensorsWriter& writer) {
+  std::vector<std::byte> bytes(rows.rows() * part.padded_bytes);
+  copy_elements(
+      rows.slice_columns(part.first_byte, part.bytes),
+      MutableTensorView::matrix(bytes.data(), ScalarType::kUInt8, rows.rows(), part.padded_bytes)
+          .slice_columns(0, part.bytes));
+  writer.write_at(part.name, first_row * part.padded_bytes, bytes);
+}
+
+std::string remapping_name(TableRef table) {
+  return table_prefixes(table).front() + kRemappingSuffix;
+}
+
+// By name, since tables that share a feature share its position weights.
+std::map<std::string, std::vector<float>> read_position_weights(
+    std::span<const TableReader> readers) {
+  std::map<std::string, std::vector<float>> weights;
+  for (const TableReader& reader : readers) {
+    const auto [module, config] = reader.table();
+    for (size_t f = 0; f < config->max_feature_lengths.size(); ++f) {
+      if (config->position_weight_count(f) == 0) continue;
+      weights[position_weight_names(*module, config->feature_names[f]).front()] =
+          reader.read_position_weights(f);
+    }
+  }
+  return weights;
+}
+
+// Those that belong to no table. TorchRec's kernel bookkeeping is dropped: it would be stale.
+std::vector<TensorSpec> other_tensors(const SafetensorsFile& file, const Model& model,
+                                      std::span<const TableReader> readers) {
+  std::unordered_set<std::string> claimed;
+  for (const TableReader& reader : readers) {
+    claimed.insert(reader.tensor_names().begin(), reader.tensor_names().end());
+  }
+  std::vector<TensorSpec> others = file.tensors();
+  std::erase_if(others, [&](const TensorSpec& tensor) {
+    return claimed.contains(tensor.name) ||
+           std::ranges::any_of(model.modules, [&](const ModuleConfig& module) {
+             return tensor.name.starts_with(bookkeeping_prefix(module));
+           });
+  });
+  return others;
+}
+
+class Quantizer {
+ public:
+  // `file` is `weights` if that is a file, else null.
+  Quantizer(const Model& model, const WeightSource& weights, const SafetensorsFile* file,
+            const QuantizeOptions& options)
+      : file_(file), options_(options), executor_(make_thread_pool(options.threads)) {
+    report_.model = options.max_error ? choose_data_types(model, weights, *options.max_error,
+                                                          *executor_, options.progress)
+                                      : complete_model(model);
+    readers_ = open_tables(report_.model, weights);
+    state_data_types(report_.model);
+    for (const TableReader& reader : readers_) {
+      parts_.push_back(row_parts(reader.table(), options.split));
+    }
+    position_weights_ = read_position_weights(readers_);
+    if (file != nullptr) others_ = other_tensors(*file, report_.model, readers_);
+  }
+
+  QuantizeReport write(const std::filesystem::path& output) && {
+    Metadata metadata = file_ != nullptr ? file_->metadata() : Metadata{};
+    metadata[kConfigMetadataKey] = format_config(report_.model, options_.topology);
+    SafetensorsWriter writer(output, declare_tensors(), metadata);
+    write_rows(writer);
+    for (const TableReader& reader : readers_) write_remapping(reader, writer);
+    for (const auto& [name, weights] : position_weights_) writer.append(name, view_of(weights));
+    for (const TensorSpec& other : others_) writer.copy_from(*file_, other.name);
+    writer.commit();
+    return std::move(report_);
+  }
+
+ private:
+  std::vector<TensorSpec> declare_tensors() const {
+    std::vector<TensorSpec> tensors = others_;
+    for (size_t t = 0; t < readers_.size(); ++t) {
+      const TableConfig& config = *readers_[t].table().config;
+      for (const RowPart& part : parts_[t]) {
+        tensors.push_back(TensorSpec::of(
+            part.name, part.type, {config.rows(), part.padded_bytes / element_bytes(part.type)}));
+      }
+      if (!readers_[t].has_remapping()) continue;
+      tensors.push_back(TensorSpec::of(remapping_name(readers_[t].table()), remapping_type(config),
+                                       {config.num_embeddings}));
+    }
+    for (const auto& [name, weights] : position_weights_) {
+      tensors.push_back(TensorSpec::of(name, ScalarType::kFloat32, {std::ssize(weights)}));
+    }
+    return tensors;
+  }
+
+  void write_rows(SafetensorsWriter& writer) {
+    const TableChunks chunks(readers_);
+    std::vector<QuantizationError> chunk_errors(chunks.size());
+    chunks.for_each(*executor_, options_.progress, [&](const TableChunk& chunk) {
+      const Tensor rows =
+          readers_[chunk.table].read_rows(chunk.first_row, chunk.rows, &chunk_errors[chunk.number]);
+      for (const RowPart& part : parts_[chunk.table]) {
+        write_part(part, rows.view, chunk.first_row, writer);
+      }
+    });
+    std::vector<QuantizationError> errors(readers_.size());
+    for (int64_t c = 0; c < chunks.size(); ++c) errors[chunks[c].table] += chunk_errors[c];
+    for (size_t t = 0; t < readers_.size(); ++t) {
+      const int64_t rows = readers_[t].table().config->rows();
+      QuantizedTable& table = report_.tables.emplace_back();
+      table.source_bytes = rows * readers_[t].source_row_bytes();
+      for (const RowPart& part : parts_[t]) table.written_bytes += rows * part.padded_bytes;
+      if (readers_[t].is_float()) table.relative_rms_error = errors[t].relative_rms();
+    }
+  }
+
+  static void write_remapping(const TableReader& reader, SafetensorsWriter& writer) {
+    const int64_t ids = reader.has_remapping() ? reader.table().config->num_embeddings : 0;
+    for (int64_t id = 0; id < ids; id += TableReader::kRemappingChunk) {
+      writer.append(
+          remapping_name(reader.table()),
+          reader.read_remapping(id, std::min(TableReader::kRemappingChunk, ids - id)).view);
+    }
+  }
+
+  const SafetensorsFile* file_;
+  const QuantizeOptions& options_;
+  const std::shared_ptr<Executor> executor_;
+  QuantizeReport report_;
+  std::vector<TableReader> readers_;
+  std::vector<std::vector<RowPart>> parts_;  // By table.
+  std::map<std::string, std::vector<float>> position_weights_;
+  std::vector<TensorSpec> others_;
+};
+
+}  // namespace
+
+QuantizeReport quantize_checkpoint(const Model& model, const WeightSource& weights,
+                                   const std::filesystem::path& output,
+                                   const QuantizeOptions& options) {
+  return Quantizer(model, weights, nullptr, options).write(output);
+}
+
+QuantizeReport quantize_checkpoint(const Model& model, const SafetensorsFile& weights,
+                                   const std::filesystem::path& output,
+                                   const QuantizeOptions& options) {
+  for (const std::filesystem::path& input : weights.paths()) require_different_files(output, input);
+  return Quantizer(reconcile_with_checkpoint(model, weights), weights, &weights, options)
+      .write(output);
+}
+
+}  // namespace shardwright
