@@ -1,0 +1,47 @@
+load("//tools:rules.bzl", "sw_binary", "sw_library")
+
+sw_library(
+    name = "flag_set",
+    srcs = ["flag_set.cc"],
+    hdrs = ["flag_set.h"],
+    copts = ["-O1"],
+    deps = [
+        "//core",
+        "@cli11",
+    ],
+)
+
+sw_library(
+    name = "commands",
+    srcs = glob(
+        ["*.cc"],
+        exclude = [
+            "flag_set.cc",
+            "main.cc",
+        ],
+    ),
+    hdrs = glob(
+        ["*.h"],
+        exclude = ["flag_set.h"],
+    ),
+    copts = ["-O1"],
+    deps = [
+        ":flag_set",
+        "//core",
+        "//formats",
+        "//inference",
+        "//planner",
+        "//quant/cpu",
+        "//sharding",
+    ],
+)
+
+sw_binary(
+    name = "shardwright",
+    srcs = ["main.cc"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":commands",
+        "//core",
+    ],
+)

@@ -1,0 +1,80 @@
+#include "shardwright/cli/latency.h"
+
+#include <algorithm>
+#include <chrono>
+#include <vector>
+
+#include <fmt/format.h>
+
+#include "shardwright/cli/progress_line.h"
+#include "shardwright/core/arithmetic.h"
+#include "shardwright/core/batch_shape.h"
+
+namespace shardwright::cli {
+namespace {
+
+constexpr int64_t kFewestCalls = 5;
+
+std::string format_time(double us) {
+  return us < 1000 ? fmt::format("{:.1f} us", us) : fmt::format("{:.2f} ms", us / 1000);
+}
+
+}  // namespace
+
+Latency time_forward(const ShardedModel& model, std::span<const Batch> batches,
+                     const TimingOptions& options) {
+  using Clock = std::chrono::steady_clock;
+  std::vector<int64_t> batch_samples;
+  for (const Batch& batch : batches) batch_samples.push_back(measure_batch(batch).samples);
+  ProgressLine line("Timing");
+  const ProgressCallback progress = line.callback();
+
+  size_t next = 0;
+  for (int64_t i = 0; i < options.warmup_calls; ++i)
+    model.forward(batches[next++ % batches.size()]);
+
+  std::vector<double> times_us;
+  double total_us = 0;
+  int64_t samples = 0;
+  int64_t ids = 0;
+  while (options.calls ? std::ssize(times_us) < *options.calls
+                       : std::ssize(times_us) < kFewestCalls || total_us < options.seconds * 1e6) {
+    const size_t b = next++ % batches.size();
+    const Clock::time_point start = Clock::now();
+    model.forward(batches[b]);
+    times_us.push_back(std::chrono::duration<double, std::micro>(Clock::now() - start).count());
+    total_us += times_us.back();
+    samples += batch_samples[b];
+    ids += batches[b].values.rows();
+    if (progress && options.calls) progress(std::ssize(times_us), *options.calls);
+  }
+
+  std::ranges::sort(times_us);
+  const int64_t calls = std::ssize(times_us);
+  const auto percentile = [&](int64_t p) { return times_us[ceil_div(calls * p, 100) - 1]; };
+  return {.calls = calls,
+          .p50_us = percentile(50),
+          .p90_us = percentile(90),
+          .p99_us = percentile(99),
+          .max_us = times_us.back(),
+          .mean_us = total_us / static_cast<double>(calls),
+          .samples_per_second = static_cast<double>(samples) / total_us * 1e6,
+          .ids_per_second = static_cast<double>(ids) / total_us * 1e6};
+}
+
+std::string describe_latency(const Latency& latency) {
+  return fmt::format("p50 {}, p90 {}, p99 {}, max {}, over {}", format_time(latency.p50_us),
+                     format_time(latency.p90_us), format_time(latency.p99_us),
+                     format_time(latency.max_us), counted(latency.calls, "call"));
+}
+
+void write_latency(const Latency& latency, JsonWriter& json) {
+  json.field("calls", latency.calls);
+  json.key("latency_us").begin_object(JsonLayout::kOneLine);
+  json.field("p50", latency.p50_us).field("p90", latency.p90_us).field("p99", latency.p99_us);
+  json.field("mean", latency.mean_us).field("max", latency.max_us).end();
+  json.field("samples_per_second", latency.samples_per_second);
+  json.field("ids_per_second", latency.ids_per_second);
+}
+
+}  // namespace shardwright::cli

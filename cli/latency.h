@@ -1,0 +1,41 @@
+// Times forward(), for `bench` and `verify`.
+
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "shardwright/formats/json_writer.h"
+#include "shardwright/sharding/sharded_model.h"
+
+namespace shardwright::cli {
+
+struct TimingOptions {
+  int64_t warmup_calls = 3;
+  std::optional<int64_t> calls;  // Unset: for `seconds`, and at least 5.
+  double seconds = 1;
+};
+
+struct Latency {
+  int64_t calls = 0;
+  double p50_us = 0;
+  double p90_us = 0;
+  double p99_us = 0;
+  double max_us = 0;
+  double mean_us = 0;
+  double samples_per_second = 0;
+  double ids_per_second = 0;
+};
+
+// Calls go through `batches` in order, round and round. Each is timed from the call until its
+// output has been dropped, so bounds checks and the output's memory are included.
+Latency time_forward(const ShardedModel& model, std::span<const Batch> batches,
+                     const TimingOptions& options);
+
+// "p50 120 us, p90 131 us, p99 1.20 ms, max 2.01 ms, over 8000 calls".
+std::string describe_latency(const Latency& latency);
+void write_latency(const Latency& latency, JsonWriter& json);
+
+}  // namespace shardwright::cli

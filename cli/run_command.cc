@@ -1,0 +1,147 @@
+#include <algorithm>
+
+#include <fmt/ranges.h>
+
+#include "shardwright/cli/command.h"
+#include "shardwright/cli/workload.h"
+#include "shardwright/core/batch_shape.h"
+#include "shardwright/formats/batch_file.h"
+#include "shardwright/formats/outputs_file.h"
+
+namespace shardwright::cli {
+namespace {
+
+constexpr int64_t kOutputsShown = 30;
+constexpr int64_t kRowsShown = 3;
+constexpr int64_t kColumnsShown = 8;
+
+std::vector<float> row_values(const TensorView& values, int64_t row, int64_t columns) {
+  std::vector<float> result(std::min(columns, values.columns()));
+  for (int64_t c = 0; c < std::ssize(result); ++c) result[c] = float_at(values, row, c);
+  return result;
+}
+
+void print_summary(std::span<const NamedOutput> outputs) {
+  const int64_t hidden = std::max<int64_t>(std::ssize(outputs) - kOutputsShown, 0);
+  for (const NamedOutput& output : outputs.first(outputs.size() - hidden)) {
+    const TensorView& values = output.values;
+    fmt::print("{}: {}{}\n", printable(output.full_name), describe_tensor(values),
+               output.lengths ? ", a row for each id" : "");
+    for (int64_t row = 0; row < std::min(kRowsShown, values.rows()); ++row) {
+      fmt::print("  {:10.5g}{}\n", fmt::join(row_values(values, row, kColumnsShown), " "),
+                 values.columns() > kColumnsShown ? " ..." : "");
+    }
+    if (values.rows() > kRowsShown) fmt::print("  ...\n");
+  }
+  if (hidden > 0) fmt::print("and {}; -o saves them all\n", counted(hidden, "more output"));
+}
+
+void write_output(const NamedOutput& output, bool with_values, JsonWriter& json) {
+  json.begin_object(JsonLayout::kOneLine).field("name", output.full_name);
+  json.field("dtype", output.values.type).field("shape", output.values.shape());
+  if (with_values) {
+    json.key("values").begin_array();
+    for (int64_t row = 0; row < output.values.rows(); ++row) {
+      json.value(row_values(output.values, row, output.values.columns()));
+    }
+    json.end();
+    if (const std::optional<TensorView>& lengths = output.lengths) {
+      json.field("lengths", std::span(lengths->as<int64_t>(), lengths->rows()));
+    }
+  }
+  json.end();
+}
+
+class RunCommand final : public Command {
+ public:
+  void declare(FlagSet& flags) override {
+    inputs_.declare_weights(flags);
+    inputs_.declare_plan(flags);
+    flags.add_text({"--input", "FILE", "The batch, as safetensors or JSON", true}, batch_path_);
+    flags.add_text({"-o,--output", "FILE", "Save the outputs as safetensors. Default: show some"},
+                   output_);
+    flags.add({"--group", "NAME=A,B", "Save these outputs side by side as one matrix; repeatable",
+               false, true},
+              [this](const std::string& text) { spec_.groups.push_back(parse_group(text)); });
+    flags.add_switch("--unexpanded", unexpanded_, "A row for each bag, ignoring inverse_indices");
+    shared_.declare(flags);
+  }
+
+  int run() override {
+    if (output_) {
+      shared_.protect_inputs(*output_, {inputs_.weights_path, inputs_.plan_path, batch_path_});
+    }
+    // All that can be refused is, before the long load.
+    const Workload workload = Workload::open(shared_, inputs_);
+    const Batch batch = read_batch(batch_path_);
+    measure_batch(batch);
+    spec_.expand = !unexpanded_;
+    lay_out_outputs(workload.model, spec_, ScalarType::kFloat32);
+    if (output_) {
+      for (const auto& path : workload.file->paths()) require_different_files(*output_, path);
+      const OutputFile writable(*output_);
+    }
+
+    const ShardResult sharded = workload.shard();
+    const Outputs outputs = sharded.model.select(spec_).forward(batch);
+    const std::vector<NamedOutput> named = spec_.groups.empty() ? outputs.named() : groups(outputs);
+    if (output_) write_outputs(*output_, named);
+    report(sharded, named, outputs.skipped_ids);
+    return kExitSuccess;
+  }
+
+ private:
+  static OutputGroup parse_group(const std::string& text) {
+    size_t start = text.find('=');
+    if (start == 0 || start == std::string::npos) {
+      refuse("{} should be a name, '=' and outputs, such as user=age,history", in_quotes(text));
+    }
+    OutputGroup group{text.substr(0, start)};
+    while (start != std::string::npos) {
+      const size_t end = text.find(',', start + 1);
+      group.outputs.push_back(text.substr(start + 1, end - start - 1));
+      start = end;
+    }
+    return group;
+  }
+
+  static std::vector<NamedOutput> groups(const Outputs& outputs) {
+    std::vector<NamedOutput> named;
+    for (const OutputTensor& matrix : outputs.matrices) {
+      named.push_back({outputs.layout->matrices[named.size()].name, matrix.values.view});
+      if (matrix.lengths) named.back().lengths = matrix.lengths->view;
+    }
+    return named;
+  }
+
+  void report(const ShardResult& sharded, std::span<const NamedOutput> named,
+              int64_t skipped_ids) const {
+    if (shared_.json) {
+      JsonWriter json;
+      json.begin_object().field("version", kFormatVersion);
+      write_sharding(sharded, json);
+      json.field("skipped_ids", skipped_ids).key("outputs").begin_array();
+      for (const NamedOutput& output : named) write_output(output, !output_, json);
+      fmt::print("{}", json.end().end().finish());
+      return;
+    }
+    fmt::print(stderr, "Sharded {}.\n", describe_sharding(sharded));
+    if (skipped_ids > 0) fmt::print(stderr, "Skipped {}.\n", counted(skipped_ids, "bad id"));
+    if (!output_) return print_summary(named);
+    fmt::print(stderr, "Wrote {} to {}.\n", counted(std::ssize(named), "output"),
+               printable(*output_));
+  }
+
+  SharedFlags shared_;
+  WorkloadFlags inputs_;
+  std::string batch_path_;
+  std::optional<std::string> output_;
+  OutputSpec spec_;
+  bool unexpanded_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_run_command() { return std::make_unique<RunCommand>(); }
+
+}  // namespace shardwright::cli

@@ -1,0 +1,85 @@
+#include "shardwright/cli/shared_flags.h"
+
+#include <sstream>
+
+#include "shardwright/core/limits.h"
+#include "shardwright/formats/output_file.h"
+#include "shardwright/formats/sizes.h"
+#include "shardwright/formats/topology_json.h"
+
+namespace shardwright::cli {
+namespace {
+
+std::vector<int64_t> parse_sizes(const std::string& text) {
+  std::vector<int64_t> sizes;
+  std::istringstream list(text + ",");
+  for (std::string size; std::getline(list, size, ',');) sizes.push_back(parse_size(size));
+  return sizes;
+}
+
+ScalarType parse_output_dtype(const std::string& text) {
+  for (const auto& [name, type] :
+       {std::pair{"float32", ScalarType::kFloat32}, std::pair{"float16", ScalarType::kFloat16},
+        std::pair{"bfloat16", ScalarType::kBFloat16}}) {
+    if (equal_ignoring_case(text, name) || equal_ignoring_case(text, name_of(type))) return type;
+  }
+  refuse("{} is not one of fp32, fp16, bf16", in_quotes(text));
+}
+
+}  // namespace
+
+void SharedFlags::declare(FlagSet& flags) {
+  flags.add_text({"CONFIG", "FILE", "A model config, or a checkpoint that `quantize` wrote", true},
+                 config_path);
+  flags.add_switch("--json", json, "Report as JSON on standard output");
+
+  flags.section("TOPOLOGY (overrides the config's)");
+  flags.add_text({"--topology", "FILE", "A topology file; the flags below override it too"},
+                 topology_path);
+  flags.add_whole({"--world-size", "N", "Number of ranks"}, world_size, 1, kMaxWorldSize);
+  flags.add_whole({"--local-world-size", "N", "Ranks per host"}, local_world_size, 1,
+                  kMaxWorldSize);
+  flags.add({"--memory", "SIZE", "Per rank: 16GiB, or one for each: 16GiB,8GiB"},
+            [this](const std::string& text) { memory_bytes = parse_sizes(text); });
+  flags.add_enum<DeviceType>({"--device", "DEVICE", "cpu or cuda"}, device);
+  flags.add_enum<Serving>({"--serving", "WAY", "What to plan for: " + allowed_words<Serving>()},
+                          serving);
+  flags.add({"--output-dtype", "TYPE", "fp32, fp16 or bf16"},
+            [this](const std::string& text) { output_dtype = parse_output_dtype(text); });
+  flags.add_whole({"--batch-size", "N", "Samples per batch"}, batch_size, int64_t{1},
+                  kMaxBatchSize);
+
+  flags.section("PLANNING");
+  flags.add_enum<CostModelKind>({"--cost-model", "NAME", "inference (default) or torchrec"},
+                                planner.cost_model);
+
+  flags.section("RUNNING");
+  flags.add_whole({"--threads", "N", "Default: one per CPU"}, runtime.threads, 0);
+  flags.add_enum<BadIds>({"--bad-ids", "POLICY", "error (default), or skip and count them"},
+                         runtime.bad_ids);
+  flags.add_whole({"--seed", "N", "For random weights and batches"}, seed, int64_t{0});
+}
+
+Config SharedFlags::read_config() const {
+  Config config = shardwright::read_config(config_path);
+  Topology& topology = config.topology;
+  if (topology_path) topology = read_topology(*topology_path, std::move(topology));
+  topology.world_size = world_size.value_or(topology.world_size);
+  topology.local_world_size = local_world_size.value_or(topology.local_world_size);
+  topology.memory_bytes = memory_bytes.value_or(topology.memory_bytes);
+  topology.compute_device = device.value_or(topology.compute_device);
+  topology.serving = serving.value_or(topology.serving);
+  topology.output_dtype = output_dtype.value_or(topology.output_dtype);
+  config.model.batch_size = batch_size.value_or(config.model.batch_size);
+  return config;
+}
+
+void SharedFlags::protect_inputs(const std::string& output,
+                                 std::vector<std::optional<std::string>> inputs) const {
+  inputs.insert(inputs.end(), {config_path, topology_path});
+  for (const std::optional<std::string>& input : inputs) {
+    if (input) require_different_files(output, *input);
+  }
+}
+
+}  // namespace shardwright::cli

@@ -1,0 +1,45 @@
+// The CONFIG argument and the flags that every command takes, so that one set serves them all.
+
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardwright/cli/flag_set.h"
+#include "shardwright/formats/config_json.h"
+#include "shardwright/planner/planner_options.h"
+#include "shardwright/sharding/sharded_model.h"
+
+namespace shardwright::cli {
+
+struct SharedFlags {
+  std::string config_path;
+
+  std::optional<std::string> topology_path;
+  std::optional<int> world_size;
+  std::optional<int> local_world_size;
+  std::optional<std::vector<int64_t>> memory_bytes;
+  std::optional<DeviceType> device;
+  std::optional<Serving> serving;
+  std::optional<ScalarType> output_dtype;
+  std::optional<int64_t> batch_size;
+
+  PlannerOptions planner;
+  RuntimeOptions runtime;
+  int64_t seed = 0;
+  bool json = false;
+
+  // Call it last, so that a command's own flags come first in its help.
+  void declare(FlagSet& flags);
+
+  // CONFIG, overridden by the --topology file and then by the flags. The topology is not completed.
+  Config read_config() const;
+
+  // Refuses an output that is one of `inputs`, CONFIG or the topology file.
+  void protect_inputs(const std::string& output,
+                      std::vector<std::optional<std::string>> inputs = {}) const;
+};
+
+}  // namespace shardwright::cli

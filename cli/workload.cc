@@ -1,0 +1,136 @@
+#include "shardwright/cli/workload.h"
+
+#include <map>
+#include <numeric>
+
+#include <fmt/ranges.h>
+
+#include "shardwright/cli/progress_line.h"
+#include "shardwright/core/plan_check.h"
+#include "shardwright/formats/plan_json.h"
+#include "shardwright/inference/checkpoint.h"
+#include "shardwright/inference/random_weights.h"
+
+namespace shardwright::cli {
+namespace {
+
+// Caps every table's rows. A supplied plan must be valid for the whole model; its row cuts then
+// shrink in proportion.
+void shrink(Workload& workload, int64_t max_rows) {
+  const Model whole = workload.model;
+  for (ModuleConfig& module : workload.model.modules) {
+    for (TableConfig& table : module.tables) {
+      table.num_embeddings = std::min(table.num_embeddings, max_rows);
+      if (table.num_embeddings_post_pruning) {
+        table.num_embeddings_post_pruning = std::min(table.rows(), max_rows);
+      }
+    }
+  }
+  const std::vector<TableRef> tables = list_tables(whole);
+  for (std::optional<ShardingPlan>* plan :
+       {&workload.options.sharding_plan, &workload.options.planner.pinned}) {
+    if (!*plan) continue;
+    const Topology topology = topology_for_plan(workload.options.topology, **plan);
+    Placement placement = place_plan(whole, topology, **plan, PlanScope::kSomeTables);
+    for (size_t t = 0; t < tables.size(); ++t) {
+      const auto scaled = [&, rows = tables[t].config->rows()](int64_t row) {
+        return static_cast<int64_t>(__int128_t{std::min(row, rows)} * std::min(rows, max_rows) /
+                                    rows);
+      };
+      for (Shard& shard : placement[t].shards) {
+        shard.rows = scaled(shard.row_offset + shard.rows) - scaled(shard.row_offset);
+        shard.row_offset = scaled(shard.row_offset);
+      }
+    }
+    *plan = to_plan(workload.model, topology, placement);
+    std::erase_if((*plan)->tables, [](const TableSharding& table) { return table.shards.empty(); });
+  }
+}
+
+int64_t table_bytes(const ShardedModel& model) {
+  return std::accumulate(model.rank_bytes().begin(), model.rank_bytes().end(), int64_t{0});
+}
+
+std::map<ShardingType, int64_t> count_types(const ShardingPlan& plan) {
+  std::map<ShardingType, int64_t> counts;
+  for (const TableSharding& table : plan.tables) ++counts[table.sharding_type];
+  return counts;
+}
+
+}  // namespace
+
+void WorkloadFlags::declare_weights(FlagSet& flags) {
+  flags.add_text({"--weights", "FILE", "A safetensors checkpoint, unless CONFIG is one"},
+                 weights_path);
+}
+
+void WorkloadFlags::declare_plan(FlagSet& flags) {
+  flags.add_text({"--plan", "FILE", "A plan, ours or TorchRec's. Default: plan automatically"},
+                 plan_path);
+}
+
+void WorkloadFlags::declare_max_rows(FlagSet& flags) {
+  allows_random_weights = true;
+  flags.add_whole({"--max-rows", "N", "Shrink tables with random weights to fit this machine"},
+                  max_rows, int64_t{1});
+}
+
+Workload Workload::open(const SharedFlags& shared, const WorkloadFlags& flags) {
+  Config config = shared.read_config();
+  Workload workload{std::move(config.model), {config.topology, {}, shared.planner, shared.runtime}};
+  if (flags.plan_path) workload.options.sharding_plan = read_plan(*flags.plan_path);
+
+  if (flags.weights_path || is_safetensors(shared.config_path)) {
+    if (flags.max_rows) refuse("--max-rows shrinks random weights; it cannot go with a checkpoint");
+    const auto file =
+        std::make_shared<const SafetensorsFile>(flags.weights_path.value_or(shared.config_path));
+    workload.model = reconcile_with_checkpoint(std::move(workload.model), *file);
+    workload.weights = file;
+    workload.file = file.get();
+    return workload;
+  }
+  if (!flags.allows_random_weights) {
+    refuse("--weights is needed, since {} is a config and not a checkpoint",
+           printable(shared.config_path));
+  }
+  if (flags.max_rows) shrink(workload, *flags.max_rows);
+  fmt::print(stderr, "No --weights: using random weights (seed {}){}.\n", shared.seed,
+             flags.max_rows ? fmt::format(", at most {} rows a table", *flags.max_rows) : "");
+  workload.weights = std::make_shared<RandomWeights>(workload.model, shared.seed);
+  return workload;
+}
+
+ShardResult Workload::shard() const {
+  ProgressLine progress("Loading shards");
+  ShardOptions with_progress = options;
+  with_progress.runtime.load_progress = progress.callback();
+  try {
+    return shard_quant_model(model, *weights, with_progress);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kUnavailable) throw;
+    const bool on_gpu = options.topology.compute_device != DeviceType::kCpu;
+    if (!on_gpu && file != nullptr) throw;
+    fail(error.kind(), "{}. Try {}", error.what(), on_gpu ? "--device cpu" : "--max-rows");
+  }
+}
+
+std::string describe_sharding(const ShardResult& sharded) {
+  std::vector<std::string> types;
+  for (const auto& [type, count] : count_types(sharded.plan)) {
+    types.push_back(fmt::format("{} {}", count, type));
+  }
+  return fmt::format("{} ({}) on {}: {}", counted(std::ssize(sharded.plan.tables), "table"),
+                     format_bytes(table_bytes(sharded.model)),
+                     counted(sharded.plan.world_size, "rank"), fmt::join(types, ", "));
+}
+
+void write_sharding(const ShardResult& sharded, JsonWriter& json) {
+  json.field("world_size", sharded.plan.world_size);
+  json.key("sharding_types").begin_object(JsonLayout::kOneLine);
+  for (const auto& [type, count] : count_types(sharded.plan)) json.field(name_of(type), count);
+  json.end();
+  json.field("table_bytes", table_bytes(sharded.model));
+  json.field("rank_bytes", sharded.model.rank_bytes());
+}
+
+}  // namespace shardwright::cli
