@@ -48,6 +48,8 @@ def save_checkpoints(model: torch.nn.Module, config: Json, remappings: dict[str,
             tensors = {name: tensor for name, tensor in tensors.items() if ".tbes." not in name}
         for table, remapping in remappings.items():
             (weight,) = (name for name in tensors if name.endswith(f".{table}.weight"))
+            if form == "float":  # Like a quantized table, it is to hold only the rows that the map leads to.
+                tensors[weight] = tensors[weight][: max(remapping) + 1]
             tensors[weight.removesuffix("weight") + "index_remapping"] = torch.tensor(remapping, dtype=torch.int32)
         save_tensors(tensors, folder / f"{form}.safetensors")
 
