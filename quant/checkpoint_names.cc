@@ -22,15 +22,16 @@ std::vector<std::string> table_prefixes(TableRef table) {
 
 std::vector<std::string> position_weight_names(const ModuleConfig& module,
                                                std::string_view feature) {
-  // A quantized module, then a float one; each with a collection of weights, then with a dict.
+  // A quantized module, then a float one. Each has a collection of weights, a dict of modules, or
+  // that dict inside a FeatureProcessorDictWrapper.
   std::vector<std::string> names;
   for (const std::string processor : {"feature_processor.", "_feature_processors."}) {
     const std::string prefix = member(module, processor);
     names.push_back(std::string(prefix).append("position_weights.").append(feature));
-    names.push_back(std::string(prefix)
-                        .append("_feature_processors.")
-                        .append(feature)
-                        .append(".position_weight"));
+    for (const char* wrapper : {"", "_feature_processors."}) {
+      names.push_back(
+          std::string(prefix).append(wrapper).append(feature).append(".position_weight"));
+    }
   }
   return names;
 }
