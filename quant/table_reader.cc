@@ -68,8 +68,12 @@ void TableReader::find_weight() {
   const std::string name = prefix_ + kWeightSuffix;
   const TensorInfo weight = claim(name);
   if (weight.type != ScalarType::kUInt8) {
+    // TorchRec's float table has a row for every id, and pruning keeps the first ones. Beside a
+    // remapping that would be a guess: its rows may never have been moved to where the map leads.
+    const bool is_unpruned = weight.shape == Shape{config.num_embeddings, config.embedding_dim} &&
+                             !source_->find(prefix_ + kRemappingSuffix);
     if (!is_output_type(weight.type) ||
-        weight.shape != Shape{config.rows(), config.embedding_dim}) {
+        (weight.shape != Shape{config.rows(), config.embedding_dim} && !is_unpruned)) {
       refuse_tensor(name, fmt::format("the config needs fp32, fp16 or bf16 [{}, {}]", config.rows(),
                                       config.embedding_dim));
     }
