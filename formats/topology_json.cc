@@ -20,13 +20,24 @@ ScalarType parse_output_dtype(const JsonValue& json) {
   return kTypes[json.as_one_of(std::array{"fp32", "fp16", "bf16"})];
 }
 
+CostConstants parse_costs(const JsonValue& json, CostConstants base) {
+  std::vector<std::string_view> keys;
+  keys.reserve(kCostFields.size());
+  for (const CostField& field : kCostFields) keys.push_back(field.name);
+  json.check_keys(keys);
+  for (const CostField& field : kCostFields) {
+    if (const auto v = json.find(field.name)) base.*field.member = v->as_double();
+  }
+  return base;
+}
+
 }  // namespace
 
 Topology parse_topology(const JsonValue& json, Topology base) {
   json.check_version();
   json.check_keys({"version", "world_size", "local_world_size", "compute_device", "serving",
                    "memory", "reserve_fraction", "reserve_bytes", "row_alignment", "max_in_flight",
-                   "output_dtype"});
+                   "output_dtype", "costs"});
   if (const auto v = json.find("world_size")) base.world_size = v->as_int(1, kMaxWorldSize);
   if (const auto v = json.find("local_world_size")) {
     base.local_world_size = v->as_int(1, kMaxWorldSize);
@@ -39,6 +50,7 @@ Topology parse_topology(const JsonValue& json, Topology base) {
   if (const auto v = json.find("row_alignment")) base.row_alignment = v->as_size();
   if (const auto v = json.find("max_in_flight")) base.max_in_flight = v->as_int(1);
   if (const auto v = json.find("output_dtype")) base.output_dtype = parse_output_dtype(*v);
+  if (const auto v = json.find("costs")) base.costs = parse_costs(*v, base.costs);
   return base;
 }
 
@@ -61,6 +73,12 @@ void write_topology_fields(const Topology& topology, JsonWriter& json) {
   state("row_alignment", &Topology::row_alignment);
   state("max_in_flight", &Topology::max_in_flight);
   state("output_dtype", &Topology::output_dtype);
+  if (topology.costs == defaults.costs) return;
+  json.key("costs").begin_object();
+  for (const CostField& field : kCostFields) {
+    json.optional_field(field.name, topology.costs.*field.member);
+  }
+  json.end();
 }
 
 std::string format_topology(const Topology& topology) {

@@ -4,7 +4,10 @@ sw_library(
     name = "planner",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
-    visibility = ["//:inference_and_above"],
+    visibility = [
+        "//:inference_and_above",
+        "//planner/report:__pkg__",
+    ],
     deps = [
         "//core",
         "@fmt",

@@ -1,69 +1,94 @@
 #include "shardwright/planner/planner.h"
 
 #include <algorithm>
-#include <numeric>
+#include <cmath>
+#include <utility>
 
 #include <fmt/format.h>
 
-#include "shardwright/core/footprint.h"
-#include "shardwright/core/plan_check.h"
+#include "shardwright/core/error.h"
+#include "shardwright/planner/diagnosis.h"
+#include "shardwright/planner/remedies.h"
+#include "shardwright/planner/review.h"
+#include "shardwright/planner/solve.h"
+#include "shardwright/planner/world_size.h"
 
 namespace shardwright {
+namespace {
 
-// Largest table first, each in the fewest even shards that fit the emptiest ranks.
-PlanResult plan_model(const Model& model, const Topology& topology, const PlannerOptions&) {
-  const std::vector<TableRef> tables = list_tables(model);
-  std::vector<size_t> order(tables.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](size_t t) {
-    return tables[t].config->rows() *
-           row_bytes(tables[t].config->type(), tables[t].config->embedding_dim);
-  });
-  Placement placement(tables.size());
-  std::vector<int64_t> used(topology.world_size);
-  const auto room = [&](int rank) { return topology.capacity_bytes(rank) - used[rank]; };
-  const auto place = [&](size_t t) {
-    const TableConfig& table = *tables[t].config;
-    std::vector<int> ranks;
-    for (int rank = 0; rank < topology.world_size; ++rank) {
-      if (table.constraints.allows_rank(rank)) ranks.push_back(rank);
-    }
-    std::ranges::stable_sort(ranks, std::greater(), room);
-    for (size_t count = 1; count <= ranks.size(); ++count) {
-      for (const ShardingType type : {ShardingType::kTableWise, ShardingType::kColumnWise,
-                                      ShardingType::kRowWise, ShardingType::kReplicated}) {
-        if (!table.constraints.allows(type)) continue;
-        if (count > 1 && type == ShardingType::kTableWise) continue;
-        if (count > 1 && type == ShardingType::kColumnWise &&
-            table.embedding_dim / static_cast<int64_t>(count) <
-                table.constraints.min_partition.value_or(kDefaultMinPartition)) {
-          continue;
-        }
-        const std::vector<Shard> shards = even_shards(table, type, std::span(ranks).first(count));
-        const auto bytes = [&](const Shard& shard) {
-          return shard_footprint(table, type, shard, topology, model.batch_size).total_bytes();
-        };
-        if (std::ranges::any_of(shards, [&](auto& s) { return bytes(s) > room(s.rank); })) continue;
-        for (const Shard& shard : shards) used[shard.rank] += bytes(shard);
-        placement[t] = {type, shards};
-        return true;
-      }
-    }
-    return false;
-  };
-  for (const size_t t : order) {
-    if (!place(t)) return {.diagnosis = {tables[t].label() + " fits on no rank"}};
+using planning::Problem;
+
+std::string describe_options(const Problem& problem, const PlannerOptions& options) {
+  int64_t coarsest_step = 1;
+  for (const planning::Menu& menu : problem.menus) {
+    if (menu.columns) coarsest_step = std::max(coarsest_step, menu.columns->step);
   }
-  ShardingPlan plan = to_plan(model, topology, placement);
-  const PlanCheck check = check_plan(model, topology, plan);
-  if (!check.violations.empty()) return {.diagnosis = {check.violations.front()}};
-  plan.estimate.emplace();
-  for (const int64_t bytes : used) plan.estimate->ranks.push_back({0, bytes});
-  return {.verdict = Verdict::kPlanned, .plan = std::move(plan)};
+  const bool colocates = std::ranges::any_of(problem.tables, [](TableRef table) {
+    return table.config->constraints.colocate.has_value();
+  });
+  const int64_t step = problem.rules.column_multiple;
+  std::string widths = step > 1 ? fmt::format("multiples of {}", step) : "any widths";
+  if (coarsest_step > step) widths += fmt::format(" (in steps of up to {})", coarsest_step);
+  return fmt::format(
+      "table_wise; column_wise in {} from min_partition up; {}; one shard of a table to a rank; "
+      "{}within the constraints{}",
+      widths,
+      problem.rules.torchrec_compatible
+          ? "row_wise evenly over all ranks; only what TorchRec can execute"
+          : "row_wise in any heights on any ranks; data_parallel on all allowed ranks",
+      colocates ? "colocated tables whole; " : "",
+      options.pinned ? " and around the pinned tables" : "");
 }
 
-std::string describe_no_plan(const PlanResult& result) {
-  return fmt::format("no plan fits: {}", result.diagnosis.cause);
+// The solver sums in another order than the estimate does, so an optimal score can differ from its
+// bound in the last digits.
+double snap_to_score(double bound_ms, double score_ms) {
+  return std::abs(bound_ms - score_ms) <= 2e-9 * score_ms ? score_ms : bound_ms;
+}
+
+}  // namespace
+
+void check_planner_options(const PlannerOptions& options) {
+  if (!(options.effort > 0 && options.effort <= kMaxEffort)) {
+    refuse("effort is {}, but must be above 0 and at most {}", options.effort, kMaxEffort);
+  }
+}
+
+PlanResult plan_model(const Model& model, const Topology& topology, const PlannerOptions& options) {
+  check_planner_options(options);
+  const Problem problem = planning::make_problem(model, topology, options);
+  const planning::Outcome outcome = solve(problem, options.effort, planning::Goal::kBestPlan);
+  PlanResult result{.options_covered = describe_options(problem, options)};
+  if (!outcome.solution) {
+    const bool proved = outcome.lower_bound_ms == planning::kInfinity;
+    result.verdict = proved ? Verdict::kImpossible : Verdict::kNotFound;
+    const planning::Obstacle obstacle = find_obstacle(problem);
+    result.diagnosis = {obstacle.cause, obstacle.shortfall_bytes,
+                        planning::find_remedies(model, topology, options, obstacle)};
+    state_shortfall(obstacle, result.diagnosis);
+    return result;
+  }
+
+  ShardingPlan plan = to_plan(model, topology, to_placement(problem, *outcome.solution));
+  PlanReview review = review_plan(model, topology, plan, options);
+  if (!review.violations.empty()) {
+    fail(ErrorKind::kInternal, "the planner made an invalid plan: {}", review.violations.front());
+  }
+  review.estimate.lower_bound_ms = snap_to_score(outcome.lower_bound_ms, review.estimate.score_ms);
+  plan.estimate = std::move(review.estimate);
+  result.verdict = Verdict::kPlanned;
+  result.plan = std::move(plan);
+  result.warnings = std::move(review.warnings);
+  return result;
+}
+
+FewestRanks plan_on_fewest_ranks(const Model& model, const Topology& topology,
+                                 const PlannerOptions& options) {
+  check_planner_options(options);
+  const planning::WorldSizes sizes = planning::search_world_sizes(model, topology, options, 1);
+  Topology chosen = planning::with_world_size(topology, sizes.found.value_or(sizes.first_tried));
+  PlanResult result = plan_model(model, chosen, options);
+  return {std::move(chosen), sizes.proven_minimum, std::move(result)};
 }
 
 }  // namespace shardwright

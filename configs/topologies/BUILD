@@ -1,0 +1,5 @@
+filegroup(
+    name = "topologies",
+    srcs = glob(["*.json"]),
+    visibility = ["//:leaves"],
+)

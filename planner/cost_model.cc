@@ -1,0 +1,58 @@
+#include "shardwright/planner/cost_model.h"
+
+#include <algorithm>
+
+#include "shardwright/planner/inference_cost.h"
+#include "shardwright/planner/torchrec_cost.h"
+
+namespace shardwright {
+
+ShardCost& ShardCost::operator+=(const ShardCost& other) {
+  compute_ms += other.compute_ms;
+  traffic_bytes += other.traffic_bytes;
+  bytes = saturating_add(bytes, other.bytes);
+  return *this;
+}
+
+std::unique_ptr<CostModel> make_cost_model(CostModelKind kind, const Topology& topology,
+                                           int64_t batch_size) {
+  return kind == CostModelKind::kTorchRec ? make_torchrec_cost_model(topology, batch_size)
+                                          : make_inference_cost_model(topology, batch_size);
+}
+
+std::vector<ShardCost> shard_costs(const CostModel& costs, const TableConfig& table,
+                                   const TablePlacement& placed) {
+  const Replicas replicas{static_cast<int>(placed.shards.size()),
+                          std::ranges::count(placed.shards, 0, &Shard::rank) > 0};
+  std::vector<ShardCost> result;
+  result.reserve(placed.shards.size());
+  for (const Shard& shard : placed.shards) {
+    result.push_back(placed.sharding_type == ShardingType::kReplicated
+                         ? costs.replica_cost(table, replicas, shard.rank)
+                         : costs.shard_cost(table, placed.sharding_type, shard));
+  }
+  return result;
+}
+
+PlanEstimate estimate_placement(const CostModel& costs, const Model& model, int world_size,
+                                const Placement& placement) {
+  std::vector<ShardCost> sums(world_size);
+  const std::vector<TableRef> tables = list_tables(model);
+  for (size_t t = 0; t < tables.size(); ++t) {
+    if (placement[t].shards.empty()) continue;
+    const std::vector<ShardCost> each = shard_costs(costs, *tables[t].config, placement[t]);
+    for (size_t s = 0; s < each.size(); ++s) sums[placement[t].shards[s].rank] += each[s];
+  }
+  PlanEstimate estimate;
+  for (int rank = 0; rank < world_size; ++rank) {
+    const RankCost own = costs.rank_cost(rank);
+    const double time_ms = own.messages_ms + sums[rank].compute_ms +
+                           sums[rank].traffic_bytes * own.ms_per_traffic_byte;
+    estimate.ranks.push_back({time_ms, sums[rank].bytes});
+    estimate.score_ms = costs.ranks_share_threads() ? estimate.score_ms + time_ms
+                                                    : std::max(estimate.score_ms, time_ms);
+  }
+  return estimate;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,69 @@
+// What a shard costs its rank, in time and in bytes. Costs add up over a rank's shards.
+// docs/planner.md gives the formulas.
+
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "shardwright/core/plan.h"
+#include "shardwright/planner/planner_options.h"
+
+namespace shardwright {
+
+struct ShardCost {
+  double compute_ms = 0;
+  double traffic_bytes = 0;  // What this takes in time depends on the rank: see RankCost.
+  int64_t bytes = 0;
+
+  ShardCost& operator+=(const ShardCost& other);
+};
+
+struct RankCost {
+  double messages_ms = 0;  // Paid on every call, whatever the rank holds.
+  double ms_per_traffic_byte = 0;
+};
+
+// The copies of a replicated table.
+struct Replicas {
+  int count = 1;
+  bool on_rank_0 = false;
+};
+
+// Immutable, so safe to share between threads.
+class CostModel {
+ public:
+  virtual ~CostModel() = default;
+
+  // For a shard that is not a replica. The lower bound relies on three things. Bytes never fall
+  // as rows are added to a part of a table. Time and traffic are affine in the rows of such a
+  // part, unless the model allows even row splits only. Joining two row shards costs nothing more.
+  virtual ShardCost shard_cost(const TableConfig& table, ShardingType type,
+                               const Block& block) const = 0;
+
+  // The same on every rank but rank 0. Throws if the model cannot price replicas.
+  virtual ShardCost replica_cost(const TableConfig& table, Replicas replicas, int rank) const = 0;
+
+  // n row shards hold at least the bytes of the whole table, plus n - 1 times this.
+  virtual int64_t row_shard_overhead_bytes(const TableConfig& table) const = 0;
+
+  virtual RankCost rank_cost(int rank) const = 0;
+
+  // If so, a call takes the sum of the ranks' times; if not, the longest of them.
+  virtual bool ranks_share_threads() const = 0;
+};
+
+// The model keeps a copy of the topology.
+std::unique_ptr<CostModel> make_cost_model(CostModelKind kind, const Topology& topology,
+                                           int64_t batch_size);
+
+// One for each of the table's shards.
+std::vector<ShardCost> shard_costs(const CostModel& costs, const TableConfig& table,
+                                   const TablePlacement& placed);
+
+// Each rank's time and bytes, and the score. The lower bound is left at 0.
+PlanEstimate estimate_placement(const CostModel& costs, const Model& model, int world_size,
+                                const Placement& placement);
+
+}  // namespace shardwright

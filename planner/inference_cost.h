@@ -1,0 +1,17 @@
+// The cost of Shardwright's own runtime, in the topology's way of serving.
+
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "shardwright/planner/cost_model.h"
+
+namespace shardwright {
+
+// The topology's constants, with its device's default for each one that is unstated.
+CostConstants effective_costs(const Topology& topology);
+
+std::unique_ptr<CostModel> make_inference_cost_model(const Topology& topology, int64_t batch_size);
+
+}  // namespace shardwright

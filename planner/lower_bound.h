@@ -1,0 +1,47 @@
+// Proofs that no plan scores below some time, or that none fits at all. Each is a set of prices for
+// the relaxation. Any prices give a true bound, so running out of budget only weakens it.
+
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "shardwright/planner/budget.h"
+#include "shardwright/planner/relaxation.h"
+
+namespace shardwright::planning {
+
+// Refers to the problem. Not for concurrent use.
+class LowerBound {
+ public:
+  explicit LowerBound(const Problem& problem);
+
+  double ms() const { return bound_ms_; }
+  int link_count() const { return by_link_.classes().count(); }
+
+  // The quick proofs, by pooled memory and pooled time. After this, ms() is kInfinity if no plan
+  // can fit.
+  void establish(Budget& budget);
+
+  // The slower proofs, by finer classes of ranks and by slots, towards the score of a known plan.
+  // With kInfinity for that, they try to show that none fits.
+  void tighten(double score_ms, Budget& budget);
+
+  // What each menu buys within a target, at the prices behind the bound with memory made dearer by
+  // a factor.
+  Advice advise(double target_ms, double memory_price_scale, Budget& budget) const;
+
+ private:
+  // A bound on the plans that score at most the market's target. Leaves the best prices there.
+  static double bound_within(const Relaxation& relaxation, Market& market, Budget& budget);
+  static bool memory_refutes(const Relaxation& relaxation, SlotRule slots, Budget& budget);
+  void bisect(const Relaxation& relaxation, SlotRule slots, double ceiling_ms, Budget& budget);
+  std::vector<SlotRule> slot_rules(bool for_time) const;
+
+  const Problem& problem_;
+  Relaxation by_link_;
+  std::vector<double> guide_prices_;
+  double bound_ms_ = 0;
+};
+
+}  // namespace shardwright::planning

@@ -1,0 +1,221 @@
+#include "shardwright/planner/problem.h"
+
+#include <algorithm>
+#include <iterator>
+#include <map>
+#include <numeric>
+#include <string_view>
+#include <tuple>
+
+#include "shardwright/core/error.h"
+#include "shardwright/core/plan_check.h"
+#include "shardwright/planner/compatibility.h"
+
+namespace shardwright::planning {
+namespace {
+
+// Pricing every cut of a table is quadratic in its number of widths. These keep that within about a
+// second and 50 MB for any model.
+constexpr int64_t kMostWidthsPerTable = 256;
+constexpr int64_t kFewestWidthsPerTable = 4;
+constexpr int64_t kMostWidthsInAll = int64_t{1} << 20;
+
+// All that a menu depends on but the ranks, so that alike tables can share one.
+auto menu_key(const TableConfig& table) {
+  const auto allows = [&](ShardingType type) { return table.constraints.allows(type); };
+  using enum ShardingType;
+  return std::tuple_cat(
+      std::tie(table.num_embeddings, table.embedding_dim, table.pooling_factors, table.pooling,
+               table.is_weighted, table.num_embeddings_post_pruning, table.batch_sizes,
+               table.max_feature_lengths, table.constraints.min_partition),
+      std::tuple(table.type(), allows(kTableWise), allows(kColumnWise), allows(kRowWise),
+                 allows(kReplicated)));
+}
+
+struct MenuOrder {
+  bool operator()(const Menu& a, const Menu& b) const {
+    if (a.rank_set != b.rank_set) return a.rank_set < b.rank_set;
+    return menu_key(*a.table) < menu_key(*b.table);
+  }
+};
+
+// The plan's own world size does not bind, so that a deployment can grow around its tables.
+Placement place_pinned(const Model& model, Topology topology, ShardingPlan pinned,
+                       bool torchrec_compatible) {
+  topology.memory_bytes.clear();
+  pinned.world_size = 0;
+  Placement placement = place_plan(model, topology, pinned, PlanScope::kSomeTables);
+  const std::vector<TableRef> tables = list_tables(model);
+  for (size_t t = 0; torchrec_compatible && t < tables.size(); ++t) {
+    const std::string objection = torchrec_objection(*tables[t].config, placement[t], topology);
+    if (!objection.empty()) refuse("{} cannot stay as pinned: {}", tables[t].label(), objection);
+  }
+  return placement;
+}
+
+std::vector<Rank> make_ranks(const Problem& problem, const Model& model, const Topology& topology) {
+  const PlanEstimate pinned =
+      estimate_placement(*problem.costs, model, topology.world_size, problem.pinned);
+  std::vector<Rank> ranks;
+  ranks.reserve(topology.world_size);
+  for (int rank = 0; rank < topology.world_size; ++rank) {
+    const int64_t capacity = topology.capacity_bytes(rank);
+    ranks.push_back({pinned.ranks[rank].time_ms, problem.costs->rank_cost(rank).ms_per_traffic_byte,
+                     capacity == kUnlimited
+                         ? kInfinity
+                         : static_cast<double>(capacity - pinned.ranks[rank].bytes)});
+  }
+  return ranks;
+}
+
+// Turns tables into items, sharing menus and rank sets between them.
+class ItemMaker {
+ public:
+  explicit ItemMaker(Problem& problem) : problem_(problem) {
+    std::vector<int> all(problem.ranks.size());
+    std::iota(all.begin(), all.end(), 0);
+    intern(std::move(all));
+  }
+
+  void run() {
+    std::map<std::string_view, std::vector<size_t>> groups;
+    std::map<Menu, int, MenuOrder> known;
+    for (size_t t = 0; t < problem_.tables.size(); ++t) {
+      const TableConfig& table = *problem_.tables[t].config;
+      if (table.constraints.colocate) {
+        groups[*table.constraints.colocate].push_back(t);
+      } else if (problem_.pinned[t].shards.empty()) {
+        const Menu blank{.table = &table, .rank_set = restrict(0, table.constraints.ranks)};
+        const auto [found, is_new] = known.try_emplace(blank, problem_.menus.size());
+        if (is_new) problem_.menus.push_back(blank);
+        problem_.items.push_back({found->second, {t}});
+      }
+    }
+    problem_.rules.most_widths =
+        std::clamp(kMostWidthsInAll / std::max<int64_t>(std::ssize(known), 1),
+                   kFewestWidthsPerTable, kMostWidthsPerTable);
+    for (Menu& menu : problem_.menus) {
+      menu = make_menu(*menu.table, menu.rank_set, problem_.rank_sets[menu.rank_set],
+                       problem_.rules, *problem_.costs);
+    }
+    for (const auto& [name, members] : groups) add_group(members);
+  }
+
+ private:
+  int intern(std::vector<int> ranks) {
+    const auto [found, is_new] = sets_.try_emplace(ranks, problem_.rank_sets.size());
+    if (is_new) problem_.rank_sets.push_back(std::move(ranks));
+    return found->second;
+  }
+
+  int restrict(int rank_set, std::optional<std::vector<int>> allowed) {
+    if (!allowed) return rank_set;
+    std::ranges::sort(*allowed);
+    std::vector<int> both;
+    std::ranges::set_intersection(problem_.rank_sets[rank_set], *allowed, std::back_inserter(both));
+    return intern(std::move(both));
+  }
+
+  void add_group(const std::vector<size_t>& members) {
+    Item item{static_cast<int>(problem_.menus.size())};
+    Menu menu{.whole = ShardCost{}};
+    bool can_lie_whole = true;
+    for (const size_t t : members) {
+      const TableConfig& table = *problem_.tables[t].config;
+      menu.rank_set = restrict(menu.rank_set, table.constraints.ranks);
+      for (const Shard& shard : problem_.pinned[t].shards) {
+        if (shard.rows > 0) menu.rank_set = restrict(menu.rank_set, std::vector{shard.rank});
+      }
+      if (!problem_.pinned[t].shards.empty()) continue;
+      item.tables.push_back(t);
+      menu.table = &table;
+      const std::optional<ShardingType> type = whole_type(table, problem_.rules);
+      can_lie_whole = can_lie_whole && type;
+      if (type) *menu.whole += whole_cost(table, *type, *problem_.costs);
+    }
+    if (item.tables.empty()) return;
+    if (!can_lie_whole || problem_.rank_sets[menu.rank_set].empty()) menu.whole.reset();
+    problem_.menus.push_back(std::move(menu));
+    problem_.items.push_back(std::move(item));
+  }
+
+  Problem& problem_;
+  std::map<std::vector<int>, int> sets_;
+};
+
+TablePlacement place_table(const Problem& problem, const TableConfig& table, const Menu& menu,
+                           Assignment assignment) {
+  if (assignment.cut == Cut::kSpread) {
+    const Spread& spread = *menu.spread;
+    return {spread.type, even_shards(table, spread.type, problem.rank_sets[spread.rank_set])};
+  }
+  Block block{.rows = table.rows(), .columns = table.embedding_dim};
+  if (assignment.pieces.size() == 1) {
+    return {*whole_type(table, problem.rules), {{block, assignment.pieces[0].rank}}};
+  }
+  const bool by_rows = assignment.cut == Cut::kRows;
+  TablePlacement placed{by_rows ? ShardingType::kRowWise : ShardingType::kColumnWise};
+  std::ranges::sort(assignment.pieces, {}, &Piece::rank);
+  for (const Piece& piece : assignment.pieces) {
+    (by_rows ? block.rows : block.columns) = piece.size;
+    placed.shards.push_back({block, piece.rank});
+    (by_rows ? block.row_offset : block.column_offset) += piece.size;
+  }
+  return placed;
+}
+
+}  // namespace
+
+ShardCost Problem::piece_cost(const Menu& menu, Cut cut, int64_t size) const {
+  if (size == 0) return {};
+  if (size == extent(menu, cut)) return *menu.whole;
+  if (cut == Cut::kColumns) return menu.columns->cost(size);
+  return costs->shard_cost(*menu.table, ShardingType::kRowWise,
+                           {.rows = size, .columns = menu.table->embedding_dim});
+}
+
+int64_t Problem::most_rows(const Menu& menu, double bytes) const {
+  const auto fits = [&](int64_t rows) {
+    return static_cast<double>(piece_cost(menu, Cut::kRows, rows).bytes) <= bytes;
+  };
+  int64_t low = 0;
+  int64_t high = menu.table->rows() - 1;
+  if (fits(high)) return high;
+  while (high - low > 1) {
+    const int64_t middle = std::midpoint(low, high);
+    (fits(middle) ? low : high) = middle;
+  }
+  return low;
+}
+
+Problem make_problem(const Model& model, const Topology& topology, const PlannerOptions& options) {
+  const bool torchrec_costs = options.cost_model == CostModelKind::kTorchRec;
+  Problem problem{
+      .tables = list_tables(model),
+      .costs = make_cost_model(options.cost_model, topology, model.batch_size),
+      .rules = {.device = topology.compute_device,
+                .world_size = topology.world_size,
+                .torchrec_compatible = options.torchrec_compatible || torchrec_costs,
+                .column_multiple = torchrec_costs ? 4 : 1},
+  };
+  problem.pinned = options.pinned ? place_pinned(model, topology, *options.pinned,
+                                                 problem.rules.torchrec_compatible)
+                                  : Placement(problem.tables.size());
+  problem.sums_ranks = problem.costs->ranks_share_threads();
+  problem.ranks = make_ranks(problem, model, topology);
+  ItemMaker(problem).run();
+  return problem;
+}
+
+Placement to_placement(const Problem& problem, const Solution& solution) {
+  Placement placement = problem.pinned;
+  for (int item = 0; item < problem.item_count(); ++item) {
+    for (const size_t t : problem.items[item].tables) {
+      placement[t] = place_table(problem, *problem.tables[t].config, problem.menu_of(item),
+                                 solution.items[item]);
+    }
+  }
+  return placement;
+}
+
+}  // namespace shardwright::planning

@@ -1,0 +1,113 @@
+// The planning problem as the solvers see it, and a solution to it. Names, constraints and pins are
+// gone: there are items with menus, and ranks with room.
+//
+// Bytes are doubles from here on, which is exact up to 8 PiB. The validator has the last word.
+
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <vector>
+
+#include "shardwright/planner/cost_model.h"
+#include "shardwright/planner/menu.h"
+
+namespace shardwright::planning {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+struct Load {
+  double ms = 0;
+  double bytes = 0;
+
+  Load operator+(const Load& other) const { return {ms + other.ms, bytes + other.bytes}; }
+  Load operator-(const Load& other) const { return {ms - other.ms, bytes - other.bytes}; }
+  bool operator==(const Load&) const = default;
+};
+
+struct Rank {
+  double base_ms = 0;  // Messages and pinned tables.
+  double ms_per_traffic_byte = 0;
+  double room_bytes = 0;  // After pinned tables, so it can be negative; or kInfinity.
+
+  Load load(const ShardCost& cost) const {
+    return {cost.compute_ms + cost.traffic_bytes * ms_per_traffic_byte,
+            static_cast<double>(cost.bytes)};
+  }
+};
+
+// A table, or a colocate group, that is still to be placed.
+struct Item {
+  int menu = 0;
+  std::vector<size_t> tables;  // Table indices.
+};
+
+enum class Cut { kWhole, kColumns, kRows, kSpread };
+
+struct Piece {
+  int rank = 0;
+  int64_t size = 0;  // Columns or rows, by the cut. 1 for a whole item.
+};
+
+struct Assignment {
+  Cut cut = Cut::kWhole;
+  std::vector<Piece> pieces;  // On different ranks. None for a spread.
+};
+
+// It fits every rank's memory.
+struct Solution {
+  std::vector<Assignment> items;
+  double score_ms = kInfinity;
+};
+
+// Refers to the Model that it was made from.
+struct Problem {
+  std::vector<TableRef> tables;
+  std::unique_ptr<CostModel> costs;
+  MenuRules rules;
+  Placement pinned;  // No shards for a table that is free.
+
+  bool sums_ranks = false;  // The score is the sum of the ranks' times, not the longest.
+  std::vector<Rank> ranks;
+  std::vector<std::vector<int>> rank_sets;  // Each ascending. Set 0 is every rank.
+  std::vector<Menu> menus;
+  std::vector<Item> items;
+
+  int world_size() const { return static_cast<int>(ranks.size()); }
+  int item_count() const { return static_cast<int>(items.size()); }
+  const Menu& menu_of(int item) const { return menus[items[item].menu]; }
+  double combine(double score_ms, double rank_ms) const {
+    return sums_ranks ? score_ms + rank_ms : std::max(score_ms, rank_ms);
+  }
+
+  // A piece that spans the table costs the same as the whole.
+  ShardCost piece_cost(const Menu& menu, Cut cut, int64_t size) const;
+  // The tallest row shard, short of the whole table, within these bytes.
+  int64_t most_rows(const Menu& menu, double bytes) const;
+
+  // Calls visit(rank, load) for each shard of the spread.
+  template <typename Visit>
+  void for_each_shard(const Spread& spread, const Visit& visit) const {
+    for (const Spread::Run& run : spread.runs) {
+      for (int i = run.begin; i < run.end; ++i) {
+        const int rank = rank_sets[spread.rank_set][i];
+        visit(rank, ranks[rank].load(run.cost));
+      }
+    }
+  }
+};
+
+// What the sizes of an item's pieces add up to.
+inline int64_t extent(const Menu& menu, Cut cut) {
+  if (cut == Cut::kColumns) return menu.table->embedding_dim;
+  return cut == Cut::kRows ? menu.table->rows() : 1;
+}
+
+// Throws if the pinned plan is invalid for any reason but memory.
+Problem make_problem(const Model& model, const Topology& topology, const PlannerOptions& options);
+
+Placement to_placement(const Problem& problem, const Solution& solution);
+
+}  // namespace shardwright::planning

@@ -1,0 +1,86 @@
+// The easier problem behind every bound.
+//
+// Suppose that a plan scores at most some target. Then each of its shards alone fits a rank, and
+// all of them together use no more of any resource than the ranks supply. Put any prices on the
+// resources, and let each table buy its cheapest option whose shards each fit. If the bill exceeds
+// the worth of the supply, there is no such plan.
+//
+// The resources are the time of each class of ranks, the memory of each class, and slots.
+
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "shardwright/planner/budget.h"
+#include "shardwright/planner/problem.h"
+#include "shardwright/planner/rank_classes.h"
+
+namespace shardwright::planning {
+
+// A shard takes one slot for each 1 / (per_rank + 1) of a rank that it exceeds, so a rank has room
+// for only `per_rank` slots. With 1, this counts the shards that take over half a rank.
+struct SlotRule {
+  int per_rank = 0;  // 0: slots are not counted.
+  bool by_bytes = false;
+};
+
+struct Market {
+  double target_ms = kInfinity;
+  SlotRule slots;
+  std::vector<double> prices;  // By resource.
+
+  // A table that can only be spread takes its part of every rank, which other shards cannot count
+  // on.
+  std::vector<bool> must_spread;  // By menu.
+  std::vector<Load> reserved;     // By class: the least that those tables take of each rank.
+};
+
+// An option of a menu, with no ranks chosen.
+struct Shape {
+  Cut cut = Cut::kWhole;
+  std::vector<int64_t> widths;  // Of a column cut.
+  bool must_spread = false;
+};
+
+// What the relaxation suggests to the search.
+struct Advice {
+  std::vector<Shape> shapes;        // By menu.
+  std::vector<double> time_prices;  // By rank, up to 1.
+};
+
+// How much of a resource the ranks have if the score is s: fixed + per_ms * s.
+struct Supply {
+  double fixed = 0;
+  double per_ms = 0;
+};
+
+// Refers to the problem. Not for concurrent use.
+class Relaxation {
+ public:
+  Relaxation(const Problem& problem, RankClasses classes);
+
+  const RankClasses& classes() const { return classes_; }
+  // By resource. One that does not exist has no supply.
+  std::vector<Supply> supplies(SlotRule slots) const;
+
+  // A market in which time costs the same everywhere, and the rest is free.
+  Market open_market(double target_ms, SlotRule slots, Budget& budget) const;
+
+  // How much of each resource all items use at their cheapest. Empty if an item has no option.
+  std::vector<double> demand(const Market& market, Budget& budget) const;
+
+  // The cheapest option of each menu; whole, for a menu that has none within the target.
+  std::vector<Shape> shapes(const Market& market, Budget& budget) const;
+
+ private:
+  class Shopper;
+
+  const Problem& problem_;
+  RankClasses classes_;
+  std::vector<int> items_per_menu_;
+  // By menu, then by group of its rank set: the tallest row shard that fits in memory.
+  std::vector<std::vector<int64_t>> most_rows_;
+};
+
+}  // namespace shardwright::planning

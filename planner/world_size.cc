@@ -1,0 +1,100 @@
+#include "shardwright/planner/world_size.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "shardwright/core/error.h"
+#include "shardwright/core/limits.h"
+#include "shardwright/planner/plan_result.h"
+#include "shardwright/planner/solve.h"
+
+namespace shardwright::planning {
+namespace {
+
+Verdict verdict_for(const Model& model, const Topology& topology, const PlannerOptions& options) {
+  Problem problem;
+  try {
+    problem = make_problem(model, topology, options);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInvalidInput) throw;
+    return Verdict::kImpossible;
+  }
+  const Outcome outcome = solve(problem, options.effort, Goal::kAnyPlan);
+  if (outcome.solution) return Verdict::kPlanned;
+  return outcome.lower_bound_ms == kInfinity ? Verdict::kImpossible : Verdict::kNotFound;
+}
+
+int most_ranks(const Topology& topology) {
+  const auto listed =
+      static_cast<int>(std::min<size_t>(topology.memory_bytes.size(), kMaxWorldSize));
+  return listed > 1 ? listed : kMaxWorldSize;
+}
+
+// The ranks that the rows alone would fill, with no buffers and no cuts. One too many if all would.
+int ranks_for_rows(const Model& model, const Topology& topology, CostModelKind cost_model) {
+  const Topology largest = with_world_size(topology, most_ranks(topology));
+  const Topology in_place = complete_topology({.row_alignment = largest.resident_row_alignment()});
+  const auto costs = make_cost_model(cost_model, in_place, model.batch_size);
+  int64_t left = 0;
+  for (const TableRef table : list_tables(model)) {
+    left = saturating_add(left, whole_cost(*table.config, ShardingType::kTableWise, *costs).bytes);
+  }
+  int ranks = 0;
+  while (left > 0 && ranks < largest.world_size) left -= largest.capacity_bytes(ranks++);
+  return left > 0 ? ranks + 1 : ranks;
+}
+
+int ranks_for_pins(const PlannerOptions& options) {
+  if (!options.pinned) return 1;
+  return topology_for_plan({}, {.tables = options.pinned->tables}).world_size;
+}
+
+}  // namespace
+
+bool can_plan(const Model& model, const Topology& topology, const PlannerOptions& options) {
+  return verdict_for(model, topology, options) == Verdict::kPlanned;
+}
+
+Topology with_world_size(Topology topology, int world_size) {
+  topology.world_size = world_size;
+  if (topology.memory_bytes.size() > 1) topology.memory_bytes.resize(world_size);
+  return complete_topology(std::move(topology));
+}
+
+WorldSizes search_world_sizes(const Model& model, const Topology& topology,
+                              const PlannerOptions& options, int least) {
+  const int most = most_ranks(topology);
+  int size = std::max(
+      {least, ranks_for_rows(model, topology, options.cost_model), ranks_for_pins(options)});
+  WorldSizes sizes{.proven_minimum = size, .first_tried = std::min(size, most)};
+  const auto attempt = [&](int world_size) {
+    const Verdict verdict = verdict_for(model, with_world_size(topology, world_size), options);
+    if (verdict == Verdict::kPlanned) sizes.found = world_size;
+    if (verdict == Verdict::kImpossible && world_size == sizes.proven_minimum)
+      ++sizes.proven_minimum;
+    return verdict == Verdict::kPlanned;
+  };
+
+  // A proof is quick, in proportion to the tables and ranks. A search that fails is not.
+  constexpr int kMostFailedSearches = 3;
+  const auto tables = static_cast<double>(list_tables(model).size());
+  double proof_work = std::max(1e5, 4 * tables) * options.effort;
+  for (; size <= most && proof_work > 0 && size - sizes.proven_minimum < kMostFailedSearches;
+       ++size) {
+    if (attempt(size)) return sizes;
+    proof_work -= 100 + tables + size;
+  }
+  int failing = size - 1;
+  for (int stride = 2; !sizes.found && failing < most; stride *= 2) {
+    const int next = std::min(failing + stride, most);
+    if (!attempt(next)) failing = next;
+  }
+  while (sizes.found && *sizes.found - failing > 1) {
+    const int middle = std::midpoint(failing, *sizes.found);
+    if (!attempt(middle)) failing = middle;
+  }
+  return sizes;
+}
+
+}  // namespace shardwright::planning
