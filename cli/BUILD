@@ -31,6 +31,7 @@ sw_library(
         "//formats",
         "//inference",
         "//planner",
+        "//planner/report",
         "//quant/cpu",
         "//sharding",
     ],

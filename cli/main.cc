@@ -20,6 +20,9 @@ int run(std::span<const char* const> arguments) {
     subcommands.push_back({name, summary, std::bind_front(&Command::declare, command.get())});
     commands.push_back(std::move(command));
   };
+  add("plan", make_plan_command(), "Find a sharding plan, and prove how good it is");
+  add("check", make_check_command(), "Validate any plan, list every violation, and score it");
+  add("explain", make_explain_command(), "Show where a plan's time and memory go, or what moved");
   add("quantize", make_quantize_command(), "Stream a float checkpoint to a quantized one");
   add("run", make_run_command(), "Shard the model and look a batch up");
   add("verify", make_verify_command(), "Shard the model and compare it with the unsharded one");

@@ -4,8 +4,10 @@
 
 #include "shardwright/core/limits.h"
 #include "shardwright/formats/output_file.h"
+#include "shardwright/formats/plan_json.h"
 #include "shardwright/formats/sizes.h"
 #include "shardwright/formats/topology_json.h"
+#include "shardwright/planner/planner.h"
 
 namespace shardwright::cli {
 namespace {
@@ -52,6 +54,18 @@ void SharedFlags::declare(FlagSet& flags) {
   flags.section("PLANNING");
   flags.add_enum<CostModelKind>({"--cost-model", "NAME", "inference (default) or torchrec"},
                                 planner.cost_model);
+  flags.add({"--effort", "X", "Search X times as long as by default"},
+            [this](const std::string& text) {
+              planner.effort = parse_number(text);
+              check_planner_options(planner);
+            });
+  flags.add_switch("--torchrec-compatible", planner.torchrec_compatible,
+                   "Only plans that TorchRec can execute");
+  flags.add({"--pin", "PLAN", "Keep the tables that this plan names, and plan the rest"},
+            [this](const std::string& path) {
+              pin_path = path;
+              planner.pinned = read_plan(path);
+            });
 
   flags.section("RUNNING");
   flags.add_whole({"--threads", "N", "Default: one per CPU"}, runtime.threads, 0);
@@ -74,9 +88,13 @@ Config SharedFlags::read_config() const {
   return config;
 }
 
+Topology SharedFlags::planning_topology(const Config& config) const {
+  return topology_for_plan(config.topology, planner.pinned.value_or(ShardingPlan{}));
+}
+
 void SharedFlags::protect_inputs(const std::string& output,
                                  std::vector<std::optional<std::string>> inputs) const {
-  inputs.insert(inputs.end(), {config_path, topology_path});
+  inputs.insert(inputs.end(), {config_path, topology_path, pin_path});
   for (const std::optional<std::string>& input : inputs) {
     if (input) require_different_files(output, *input);
   }

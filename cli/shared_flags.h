@@ -26,6 +26,7 @@ struct SharedFlags {
   std::optional<ScalarType> output_dtype;
   std::optional<int64_t> batch_size;
 
+  std::optional<std::string> pin_path;
   PlannerOptions planner;
   RuntimeOptions runtime;
   int64_t seed = 0;
@@ -37,7 +38,10 @@ struct SharedFlags {
   // CONFIG, overridden by the --topology file and then by the flags. The topology is not completed.
   Config read_config() const;
 
-  // Refuses an output that is one of `inputs`, CONFIG or the topology file.
+  // The config's topology, completed. A world size that it does not state is the pinned plan's.
+  Topology planning_topology(const Config& config) const;
+
+  // Refuses an output that is one of `inputs`, CONFIG, the topology file or the pinned plan.
   void protect_inputs(const std::string& output,
                       std::vector<std::optional<std::string>> inputs = {}) const;
 };
