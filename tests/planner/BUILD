@@ -1,0 +1,53 @@
+load("//tools:rules.bzl", "sw_library", "sw_test")
+
+package(default_testonly = True)
+
+sw_library(
+    name = "problems",
+    srcs = [
+        "brute_force.cc",
+        "problems.cc",
+    ],
+    hdrs = [
+        "brute_force.h",
+        "problems.h",
+    ],
+    copts = ["-O1"],
+    deps = [
+        "//core",
+        "//planner",
+    ],
+)
+
+sw_library(
+    name = "mentions_all",
+    hdrs = ["mentions_all.h"],
+    deps = ["@googletest"],
+)
+
+sw_test(
+    name = "planner_test",
+    srcs = [
+        "cost_model_test.cc",
+        "no_plan_test.cc",
+        "planner_test.cc",
+        "report_test.cc",
+    ],
+    deps = [
+        ":mentions_all",
+        ":problems",
+        "//core",
+        "//planner",
+        "//planner/report",
+        "//tests/support:errors",
+    ],
+)
+
+sw_test(
+    name = "certificate_test",
+    deps = [
+        ":problems",
+        "//core",
+        "//planner",
+    ],
+)
