@@ -1,0 +1,4 @@
+exports_files(
+    ["planner_baselines.csv"],
+    visibility = ["//tests:__subpackages__"],
+)
