@@ -12,3 +12,10 @@ sw_test(
         "//tests/support:errors",
     ],
 )
+
+filegroup(
+    name = "fixture_files",
+    testonly = True,
+    srcs = glob(["fixtures/**"]),
+    visibility = ["//tests:__subpackages__"],
+)

@@ -1,0 +1,20 @@
+load("//tools:rules.bzl", "sw_binary")
+
+# Each checks its own result, and tests/torch runs both.
+package(default_visibility = ["//tests:__subpackages__"])
+
+sw_binary(
+    name = "dlrm",
+    srcs = ["dlrm.cc"],
+    copts = [
+        "-O0",
+        "-U_FORTIFY_SOURCE",
+    ],
+    deps = ["//inference/torch"],
+)
+
+sw_binary(
+    name = "ranking",
+    srcs = ["ranking.cc"],
+    deps = ["//inference"],
+)
