@@ -67,7 +67,11 @@ bool run() {
 
 }  // namespace
 
-int main() try { return run() ? EXIT_SUCCESS : EXIT_FAILURE; } catch (const std::exception& error) {
-  std::cerr << "error: " << error.what() << '\n';
-  return EXIT_FAILURE;
+int main() {
+  try {
+    return run() ? EXIT_SUCCESS : EXIT_FAILURE;
+  } catch (const std::exception& error) {
+    std::cerr << "error: " << error.what() << '\n';
+    return EXIT_FAILURE;
+  }
 }
