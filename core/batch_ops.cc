@@ -47,15 +47,8 @@ class BatchBuilder {
       result_.inverse_indices =
           TensorView::matrix(result_.own(std::move(inverse_)).data, ScalarType::kInt64,
                              std::ssize(result_.keys), *indexed_samples);
-    } else {
-      drop_even_strides(result_);
     }
     return std::move(result_);
-  }
-
-  static void drop_even_strides(Batch& batch) {
-    std::vector<int64_t>& strides = batch.stride_per_key;
-    if (std::ranges::adjacent_find(strides, std::not_equal_to()) == strides.end()) strides.clear();
   }
 
  private:
@@ -138,7 +131,6 @@ Batch make_batch(const std::vector<KeyBags>& keys) {
     for (const auto& bag : key.weights) weights.insert(weights.end(), bag.begin(), bag.end());
     if (weighted) weights.resize(values.size(), 1.0F);
   }
-  BatchBuilder::drop_even_strides(batch);
   batch.values = batch.own(std::move(values));
   batch.lengths = batch.own(std::move(lengths));
   if (weighted) batch.weights = batch.own(std::move(weights));

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "shardwright/core/half.h"
+#include "shardwright/quant/cpu/fp16_targets.h"
+
 // clang-format off
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "quant/cpu/pool_rows.cc"
@@ -75,6 +78,10 @@ constexpr int prefetch_distance(int64_t row_bytes) {
 
 template <typename Half>
 HWY_NOINLINE void narrow(const float* values, size_t count, std::byte* out) {
+  if constexpr (hwy::IsSame<Half, hwy::float16_t>() && SHARDWRIGHT_EMULATES_FP16) {
+    std::transform(values, values + count, reinterpret_cast<uint16_t*>(out), float_to_fp16);
+    return;
+  }
   const Widest d;
   const hn::Rebind<Half, Widest> halves;
   for (size_t c = 0; c < count; c += hn::Lanes(d)) {

@@ -5,6 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "shardwright/core/half.h"
+#include "shardwright/quant/cpu/fp16_targets.h"
 #include "shardwright/quant/row_codec.h"
 
 // clang-format off
@@ -37,7 +39,10 @@ class RowQuantizer {
         halves_(values_.size()) {}
 
   void load(ScalarType type, const std::byte* row) {
-    if (type == ScalarType::kFloat16) {
+    if (type == ScalarType::kFloat16 && SHARDWRIGHT_EMULATES_FP16) {
+      std::ranges::transform(std::span(reinterpret_cast<const uint16_t*>(row), columns_),
+                             values_.begin(), fp16_to_float);
+    } else if (type == ScalarType::kFloat16) {
       widen(reinterpret_cast<const hwy::float16_t*>(row));
     } else if (type == ScalarType::kBFloat16) {
       widen(reinterpret_cast<const hwy::bfloat16_t*>(row));
