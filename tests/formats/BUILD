@@ -3,15 +3,13 @@ load("//tools:rules.bzl", "sw_test")
 sw_test(
     name = "formats_test",
     size = "small",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
+    srcs = glob(["*.cc"]),
     data = glob(["version_1/*"]),
     deps = [
         "//core",
         "//formats",
         "//tests/support:errors",
         "//tests/support:mentions",
+        "//tests/support:scratch_folder",
     ],
 )

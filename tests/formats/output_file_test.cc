@@ -11,7 +11,7 @@
 #include "shardwright/formats/json.h"
 #include "shardwright/tests/support/errors.h"
 #include "shardwright/tests/support/mentions.h"
-#include "tests/formats/scratch_folder.h"
+#include "shardwright/tests/support/scratch_folder.h"
 
 namespace shardwright {
 namespace {

@@ -16,3 +16,40 @@ sw_library(
     hdrs = ["mentions.h"],
     deps = ["@googletest"],
 )
+
+sw_library(
+    name = "command_line",
+    srcs = ["command_line.cc"],
+    hdrs = ["command_line.h"],
+    data = ["//cli:shardwright"],
+)
+
+sw_library(
+    name = "expect_unsharded",
+    srcs = ["expect_unsharded.cc"],
+    hdrs = ["expect_unsharded.h"],
+    copts = ["-O1"],
+    deps = [
+        "//core",
+        "//quant",
+        "//sharding",
+        "@googletest",
+    ],
+)
+
+sw_library(
+    name = "random_problem",
+    srcs = ["random_problem.cc"],
+    hdrs = ["random_problem.h"],
+    copts = ["-O1"],
+    deps = [
+        "//core",
+        "//sharding",
+    ],
+)
+
+sw_library(
+    name = "scratch_folder",
+    hdrs = ["scratch_folder.h"],
+    deps = ["@googletest"],
+)

@@ -1,0 +1,29 @@
+load("//tools:rules.bzl", "sw_test")
+
+sw_test(
+    name = "inference_test",
+    srcs = [
+        "cases_test.cc",
+        "property_test.cc",
+        "quantize_test.cc",
+    ],
+    data = ["//configs:cases"],
+    deps = [
+        "//inference",
+        "//tests/support:errors",
+        "//tests/support:expect_unsharded",
+        "//tests/support:mentions",
+        "//tests/support:random_problem",
+        "//tests/support:scratch_folder",
+    ],
+)
+
+sw_test(
+    name = "large_test",
+    size = "large",
+    tags = ["large"],
+    deps = [
+        "//inference",
+        "//tests/support:expect_unsharded",
+    ],
+)
