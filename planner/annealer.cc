@@ -16,7 +16,6 @@ namespace {
 
 // The constants in this file were chosen on public table lists with perturbed sizes, dims, pooling
 // factors and ranks. Scores there moved by under 1% when any one was changed threefold.
-constexpr int kMostRounds = 16;
 constexpr int kStagesPerRound = 64;
 constexpr double kCoolingPerStage = 0.945;
 
@@ -49,7 +48,7 @@ class Annealer {
   }
 
   Solution run() && {
-    const double round_work = budget_.left() / kMostRounds;
+    const double round_work = budget_.left() / aim_.most_rounds;
     int idle_rounds = 0;
     for (int round = 0; !done() && idle_rounds < patience(); ++round) {
       const double before_ms = best_.score_ms;
@@ -71,7 +70,7 @@ class Annealer {
   double gap() const { return has_plan() ? (best_.score_ms - aim_.bound_ms) * per_unit_.ms : 0.05; }
 
   // How many rounds in a row may bring little: more, the more there could be to gain.
-  int patience() const { return gap() < 0.02 ? 2 : gap() < 0.05 ? 6 : kMostRounds; }
+  int patience() const { return gap() < 0.02 ? 2 : gap() < 0.05 ? 6 : aim_.most_rounds; }
 
   void run_round(Mood mood, double work) {
     ambition_ = mood.ambition;

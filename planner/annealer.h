@@ -16,6 +16,7 @@ std::optional<Solution> repair_memory(Layout layout, Budget& budget);
 struct Aim {
   double bound_ms = 0;   // No plan is better.
   double enough_ms = 0;  // The search stops at this score.
+  int most_rounds = 16;  // The budget is shared among these. Each starts hot, from the best so far.
 };
 
 // The best solution met on the way from `start`.

@@ -74,7 +74,6 @@ std::optional<Assignment> cut_to_fit(const Layout& layout, int item, Cut cut, Fi
 }
 
 bool spread_fits(const Layout& layout, int item, double limit_ms, Budget& budget) {
-  if (!layout.may_spread(item)) return false;
   const Problem& problem = layout.problem();
   budget.spend(problem.world_size());
   bool fits = true;

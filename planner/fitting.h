@@ -19,6 +19,7 @@ struct FillLine {
 std::optional<Assignment> cut_to_fit(const Layout& layout, int item, Cut cut, FillLine line,
                                      Budget& budget);
 
+// The item must have a spread.
 bool spread_fits(const Layout& layout, int item, double limit_ms, Budget& budget);
 
 // The sum over the assignment's shards.

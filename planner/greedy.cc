@@ -19,6 +19,7 @@ class GreedyPlacer {
       : problem_(problem),
         advice_(advice),
         style_(style),
+        spreading_(choose_spreads(problem, advice, style.spreads)),
         budget_(budget),
         layout_(problem),
         limit_ms_(problem.sums_ranks ? kInfinity : style.target_ms) {
@@ -59,11 +60,10 @@ class GreedyPlacer {
     for (int item = 0; item < problem_.item_count(); ++item) {
       const Load size = size_of(item);
       const Menu& menu = problem_.menu_of(item);
-      const Shape& shape = shape_of(item);
-      keys.emplace_back(
-          menu.whole && !shape.must_spread && !(style_.spreads_first && shape.cut == Cut::kSpread),
-          problem_.rank_sets[menu.rank_set].size(),
-          -std::max(size.ms / unit_.ms, size.bytes / unit_.bytes), item);
+      const bool goes_first = spreading_[item] == Spreading::kRequired ||
+                              (spreading_[item] == Spreading::kAdvised && style_.spreads_first);
+      keys.emplace_back(!goes_first, problem_.rank_sets[menu.rank_set].size(),
+                        -std::max(size.ms / unit_.ms, size.bytes / unit_.bytes), item);
     }
     std::ranges::sort(keys);
     std::vector<int> order;
@@ -78,6 +78,7 @@ class GreedyPlacer {
     const std::vector<int>& allowed = problem_.rank_sets[problem_.menu_of(item).rank_set];
     const double per_ms2 = 1 / (unit_.ms * unit_.ms);
     const double per_byte = memory_weight_ / unit_.bytes;
+    const double per_price = 2 * style_.loyalty / unit_.ms;
     std::optional<int> best;
     double least = kInfinity;
     size_t at = allowed.size() > kMostRanksWeighed ? next_start_ % allowed.size() : 0;
@@ -89,10 +90,14 @@ class GreedyPlacer {
       const Load added = rank.load(cost);
       const Load now = layout_.load(index);
       if (now.ms + added.ms > limit_ms || now.bytes + added.bytes > rank.room_bytes) continue;
-      const double harm = advice_.time_prices[index] * per_ms2 * (added.ms + 1e-9 * unit_.ms) *
-                              (2 * (now.ms - least_base_ms_) + added.ms) +
-                          per_byte * added.bytes * (2 * now.bytes + added.bytes) / rank.room_bytes;
-      if (!(harm >= least) && std::ranges::find(taken, index, &Piece::rank) == taken.end()) {
+      const Load price = advice_.prices[index];
+      const double slowing = added.ms * (2 * (now.ms - least_base_ms_) + added.ms);
+      const double filling = added.bytes * (2 * now.bytes + added.bytes) / rank.room_bytes;
+      const double harm = per_ms2 * price.ms * slowing + per_byte * filling +
+                          per_price * (price.ms * added.ms + price.bytes * added.bytes);
+      const bool is_better =
+          !best || harm < least || (harm == least && now.bytes < layout_.load(*best).bytes);
+      if (is_better && std::ranges::find(taken, index, &Piece::rank) == taken.end()) {
         least = harm;
         best = index;
       }
@@ -110,7 +115,8 @@ class GreedyPlacer {
   }
 
   std::optional<Assignment> spread(int item, double limit_ms) {
-    if (!spread_fits(layout_, item, limit_ms, budget_)) return std::nullopt;
+    const bool allowed = spreading_[item] == Spreading::kRequired || layout_.may_spread(item);
+    if (!allowed || !spread_fits(layout_, item, limit_ms, budget_)) return std::nullopt;
     return Assignment{Cut::kSpread};
   }
 
@@ -125,8 +131,10 @@ class GreedyPlacer {
 
   std::optional<Assignment> in_shape(int item, double limit_ms) {
     const Shape& shape = shape_of(item);
-    if (shape.cut == Cut::kWhole) return whole(item, limit_ms);
-    if (shape.cut == Cut::kSpread) return spread(item, limit_ms);
+    if (spreading_[item] != Spreading::kNo) {
+      return spread(item, spreading_[item] == Spreading::kRequired ? kInfinity : limit_ms);
+    }
+    if (shape.cut == Cut::kWhole || shape.cut == Cut::kSpread) return whole(item, limit_ms);
     if (shape.cut == Cut::kRows) return cut(item, Cut::kRows, limit_ms);
     Assignment assignment{Cut::kColumns};
     for (const int64_t width : shape.widths) {
@@ -140,7 +148,7 @@ class GreedyPlacer {
 
   std::optional<Assignment> cheapest_within(int item, double limit_ms) {
     std::optional<Assignment> best = whole(item, limit_ms);
-    if (best && shape_of(item).cut != Cut::kSpread) return best;
+    if (best && spreading_[item] == Spreading::kNo) return best;
     double least_ms = best ? total_load(problem_, item, *best).ms : kInfinity;
     for (const std::optional<Assignment>& option :
          {cut(item, Cut::kColumns, limit_ms), cut(item, Cut::kRows, limit_ms),
@@ -180,6 +188,7 @@ class GreedyPlacer {
   const Problem& problem_;
   const Advice& advice_;
   GreedyStyle style_;
+  std::vector<Spreading> spreading_;
   Budget& budget_;
   Layout layout_;
   double limit_ms_;

@@ -4,7 +4,7 @@
 
 #include "shardwright/planner/budget.h"
 #include "shardwright/planner/layout.h"
-#include "shardwright/planner/relaxation.h"
+#include "shardwright/planner/spread_choice.h"
 
 namespace shardwright::planning {
 
@@ -15,6 +15,9 @@ struct GreedyStyle {
   bool spreads_first = true;
   // A cut for memory leaves this share of an average rank free, for small tables to come.
   double headroom = 0;
+  // How firmly a shard goes to the class of ranks where its price is least, against balance.
+  double loyalty = 0;
+  SpreadPolicy spreads;
 };
 
 // Places the largest items first, each in its advised shape on the ranks that it unbalances least.

@@ -5,8 +5,6 @@
 namespace shardwright::planning {
 namespace {
 
-constexpr int64_t kMostSpreadShards = int64_t{1} << 17;
-
 size_t piece_on(const Assignment& assignment, int rank) {
   return std::ranges::find(assignment.pieces, rank, &Piece::rank) - assignment.pieces.begin();
 }
@@ -32,7 +30,9 @@ const Resident* Layout::find(int item, int rank) const {
 
 bool Layout::may_spread(int item) const {
   const Menu& menu = problem_->menu_of(item);
-  return menu.spread && (!menu.whole || spread_items_ * problem_->world_size() < kMostSpreadShards);
+  if (!menu.spread || !menu.whole) return menu.spread.has_value();
+  return !menu.spread->only_rank_0_serves &&
+         spread_items_ * problem_->world_size() < kMostSpreadShards;
 }
 
 bool Layout::fits_memory() const {

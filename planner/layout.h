@@ -10,6 +10,10 @@
 
 namespace shardwright::planning {
 
+// A plan lists every shard, so spreading thousands of tables over thousands of ranks would take
+// gigabytes. Past this many such shards, no table is spread just for speed.
+inline constexpr int64_t kMostSpreadShards = int64_t{1} << 17;
+
 // A piece, as its rank sees it. The shards of a spread are not listed.
 struct Resident {
   int item = 0;
@@ -31,8 +35,7 @@ class Layout {
   // Null if the item has no piece there.
   const Resident* find(int item, int rank) const;
 
-  // A plan lists every shard, so spreading thousands of tables over thousands of ranks would take
-  // gigabytes. Past a limit, only an item that has no other option may be spread.
+  // Whether the search should consider it.
   bool may_spread(int item) const;
 
   bool fits_memory() const;

@@ -197,15 +197,16 @@ void LowerBound::tighten(double score_ms, Budget& budget) {
 Advice LowerBound::advise(double target_ms, double memory_price_scale, Budget& budget) const {
   Market market = by_link_.open_market(target_ms, {}, budget);
   if (!guide_prices_.empty()) market.prices = guide_prices_;
-  Advice advice{.time_prices = std::vector<double>(problem_.ranks.size(), 1.0)};
+  Advice advice{.prices = std::vector<Load>(problem_.ranks.size(), {.ms = 1})};
   const double dearest =
       *std::max_element(market.prices.begin(), market.prices.begin() + link_count());
   for (const RankGroup& group : by_link_.classes().by_set[0]) {
-    market.prices[link_count() + group.class_index] *= memory_price_scale;
-    if (problem_.sums_ranks || dearest <= 0) continue;
-    for (const int rank : group.positions) {
-      advice.time_prices[rank] = std::max(market.prices[group.class_index] / dearest, 1e-3);
+    double& byte_price = market.prices[link_count() + group.class_index];
+    if (link_count() > 1 && dearest > 0) {
+      const double ms_price = std::max(market.prices[group.class_index] / dearest, 1e-3);
+      for (const int rank : group.positions) advice.prices[rank] = {ms_price, byte_price / dearest};
     }
+    byte_price *= memory_price_scale;
   }
   advice.shapes = by_link_.shapes(market, budget);
   return advice;

@@ -116,6 +116,8 @@ Spread replicas(const TableConfig& table, int rank_set, std::span<const int> ran
   Spread spread{kReplicated, rank_set, {{0, 1, costs.replica_cost(table, all, ranks[0])}}};
   if (all.count > 1)
     spread.runs.push_back({1, all.count, costs.replica_cost(table, all, ranks[1])});
+  spread.only_rank_0_serves =
+      spread.runs.front().cost.compute_ms > 0 && spread.runs.back().cost.compute_ms == 0;
   return spread;
 }
 

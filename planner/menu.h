@@ -53,6 +53,9 @@ struct Spread {
   ShardingType type = ShardingType::kReplicated;
   int rank_set = 0;
   std::vector<Run> runs;
+  // Replicas behind a front end. That is the whole table on rank 0 with idle copies elsewhere, and
+  // a trap for local search, which cannot cut it.
+  bool only_rank_0_serves = false;
 };
 
 // A table that can be cut can also lie whole. The shards of a table go to different ranks.

@@ -8,6 +8,7 @@
 
 #include "shardwright/core/error.h"
 #include "shardwright/planner/diagnosis.h"
+#include "shardwright/planner/layout.h"
 #include "shardwright/planner/remedies.h"
 #include "shardwright/planner/review.h"
 #include "shardwright/planner/solve.h"
@@ -38,6 +39,20 @@ std::string describe_options(const Problem& problem, const PlannerOptions& optio
           : "row_wise in any heights on any ranks; data_parallel on all allowed ranks",
       colocates ? "colocated tables whole; " : "",
       options.pinned ? " and around the pinned tables" : "");
+}
+
+void warn_of_spread_limit(const planning::Solution& solution, const Topology& topology,
+                          PlanResult& result) {
+  const int64_t spread =
+      std::ranges::count(solution.items, planning::Cut::kSpread, &planning::Assignment::cut);
+  if (spread * topology.world_size < planning::kMostSpreadShards ||
+      spread == std::ssize(solution.items))
+    return;
+  result.warnings.push_back(
+      fmt::format("the search stopped at {} with a shard on every rank, to keep the plan small; "
+                  "the lower bound "
+                  "has no such limit",
+                  counted(spread, "table")));
 }
 
 // The solver sums in another order than the estimate does, so an optimal score can differ from its
@@ -79,6 +94,7 @@ PlanResult plan_model(const Model& model, const Topology& topology, const Planne
   result.verdict = Verdict::kPlanned;
   result.plan = std::move(plan);
   result.warnings = std::move(review.warnings);
+  warn_of_spread_limit(*outcome.solution, topology, result);
   return result;
 }
 

@@ -45,8 +45,8 @@ struct Shape {
 
 // What the relaxation suggests to the search.
 struct Advice {
-  std::vector<Shape> shapes;        // By menu.
-  std::vector<double> time_prices;  // By rank, up to 1.
+  std::vector<Shape> shapes;  // By menu.
+  std::vector<Load> prices;   // By rank: of a millisecond, up to 1, and of a byte.
 };
 
 // How much of a resource the ranks have if the score is s: fixed + per_ms * s.

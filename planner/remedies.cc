@@ -189,7 +189,7 @@ class RemedyFinder {
       text += (text.empty() ? "" : ", ") + tables_[t].label();
     }
     if (tables.size() > kMostNamed) {
-      text += fmt::format(" and the next {} by size", tables.size() - kMostNamed);
+      text += fmt::format(" and {} more, next in size", tables.size() - kMostNamed);
     }
     return text;
   }

@@ -14,9 +14,13 @@
 namespace shardwright::planning {
 namespace {
 
-// At effort 1, the search is content with a plan this close to the bound.
-constexpr double kCloseEnough = 3e-4;
+// Gaps here are shares of the part of the score that a plan can change.
+constexpr double kCloseEnough = 3e-4;  // The search stops, at effort 1.
+constexpr double kNearMiss = 0.02;     // Better mended than rebuilt.
+constexpr double kFarOff = 0.05;       // Worth several times the usual work.
+
 constexpr int kMostGreedyAttempts = 64;
+constexpr int kMostRestarts = 8;
 
 // Each step's work at effort 1, in the units of Budget: a fixed part, and a part for each item.
 struct Allowance {
@@ -24,10 +28,12 @@ struct Allowance {
   double per_item;
 };
 constexpr Allowance kFirstBound = {2e6, 2e3};
-constexpr Allowance kGreedy = {3e6, 1e3};
+constexpr Allowance kTighterBound = {2e6, 1e3};
+constexpr Allowance kLastBound = {1e7, 2e3};
+constexpr Allowance kGreedy = {1e7, 8e3};
 constexpr Allowance kRepair = {1e7, 5e3};
 constexpr Allowance kAnnealing = {2e7, 8e3};
-constexpr Allowance kTighterBound = {2e6, 1e3};
+constexpr Allowance kRestart = {3e6, 1e3};
 constexpr Allowance kGlance = {5e5, 0};  // An exhaustive search that settles the tiniest problems.
 constexpr Allowance kExhaustive = {3e7, 0};
 
@@ -37,29 +43,45 @@ class Solver {
       : problem_(problem), effort_(effort), bound_(problem) {}
 
   Outcome run(Goal goal) && {
-    Budget for_bound = budget_for_bound(kFirstBound);
-    bound_.establish(for_bound);
-    if (bound_ms() < kInfinity) find_any_plan();
-    if (has_plan() && goal == Goal::kBestPlan) improve();
+    Budget work = budget_for_bound(kFirstBound);
+    bound_.establish(work);
+    if (!is_impossible()) find_any_plan();
     if (!has_plan()) return {std::nullopt, bound_ms()};
+    if (goal == Goal::kBestPlan) improve();
     return {std::move(best_), bound_ms()};
   }
 
  private:
-  Budget budget(Allowance allowance) const {
-    return Budget(effort_ * (allowance.fixed + allowance.per_item * problem_.item_count()));
+  void find_any_plan() {
+    Budget work = budget(kGreedy);
+    Layout balanced =
+        try_greedy({.target_ms = above_bound_ms(0.01), .loyalty = 3, .spreads = {0.9}}, 1, work);
+    if (has_plan()) return;
+    // With time out of the way, nothing is cut or copied but for memory.
+    GreedyStyle style{.target_ms = above_bound_ms(1e3), .spreads = {0}};
+    Layout frugal = try_greedy(style, 1e3, work);
+    for (const double share : {1.0, 0.5, 0.2, 0.05, 0.0}) {
+      if (has_plan() || !problem_.rules.torchrec_compatible) break;
+      style.spreads.split_above = share;
+      try_greedy(style, 1e3, work);
+    }
+    if (!has_plan()) tighten_bound(kTighterBound);
+    if (!has_plan()) exhaust(kGlance);
+    if (!has_plan()) repair(std::move(balanced));
+    if (!has_plan()) repair(std::move(frugal));
+    if (!has_plan()) exhaust(kExhaustive);
   }
-  // Each class of ranks adds prices to search over.
-  Budget budget_for_bound(Allowance allowance) const {
-    const double links = bound_.link_count();
-    return Budget(budget(allowance).left() * links * links * links);
-  }
-  bool has_plan() const { return best_.score_ms < kInfinity; }
-  double bound_ms() const { return std::max(bound_.ms(), exhaustive_bound_ms_); }
-  bool is_optimal() const { return best_.score_ms <= bound_ms() * (1 + 1e-9); }
 
-  // The gap is taken on the part of the score that a plan can change.
-  double enough_ms() const { return above_bound_ms(kCloseEnough / effort_); }
+  void improve() {
+    vary_greedy();
+    exhaust(kGlance);
+    if (!is_close_enough()) tighten_bound(kTighterBound);
+    if (!is_close_enough()) anneal_from(best_, kAnnealing, 16);
+    if (!is_within(kFarOff)) tighten_bound(kLastBound);
+    exhaust(kExhaustive);
+    restart_annealing();
+    best_ = simplify(problem_, best_);
+  }
 
   Layout try_greedy(GreedyStyle style, double memory_price_scale, Budget& work) {
     const Advice advice = bound_.advise(style.target_ms, memory_price_scale, work);
@@ -70,76 +92,93 @@ class Solver {
     return layout;
   }
 
-  double above_bound_ms(double share) const {
-    return bound_ms() + (bound_ms() - fixed_ms_) * share;
-  }
-
-  void find_any_plan() {
-    Budget for_greedy = budget(kGreedy);
-    Layout layout = try_greedy({above_bound_ms(0.01)}, 1, for_greedy);
-    if (has_plan()) return;
-    // With time out of the way, nothing is cut or copied but for memory.
-    Layout frugal = try_greedy({above_bound_ms(1e3), false}, 1e3, for_greedy);
-    if (has_plan()) return;
-
-    Budget for_proof = budget(kTighterBound);
-    bound_.tighten(kInfinity, for_proof);
-    if (bound_ms() < kInfinity) exhaust(kGlance);
-    if (has_plan() || bound_ms() == kInfinity) return;
-    for (Layout* start : {&layout, &frugal}) {
-      Budget for_repair = budget(kRepair);
-      if (auto repaired = repair_memory(std::move(*start), for_repair)) {
-        best_ = std::move(*repaired);
-        return;
-      }
+  // `reach` is where to aim, from the bound (0) to the best score (1).
+  Layout try_random_greedy(double reach, Budget& work) {
+    const auto small = [&] {
+      const double share = dice_.unit();
+      return share * share;
+    };
+    GreedyStyle style{std::lerp(bound_ms(), best_.score_ms, reach), dice_.chance(0.6)};
+    if (dice_.chance(0.5)) style.headroom = 0.2 * dice_.unit();
+    if (dice_.chance(0.7)) style.loyalty = 30 * small();
+    style.spreads.most_fullness = 1 - 0.4 * small();
+    if (problem_.rules.torchrec_compatible && !is_within(kFarOff) && dice_.chance(0.5)) {
+      style.spreads.split_above = 3 * dice_.unit();
+      style.spreads.most_split = 1 + static_cast<int>(dice_.exponential());
     }
-    exhaust(kExhaustive);
+    return try_greedy(style, dice_.chance(0.5) ? 1 : 0.5 + dice_.exponential(), work);
   }
 
   void vary_greedy() {
-    Budget for_greedy = budget(kGreedy);
-    Dice dice;
+    Budget work = budget(kGreedy);
     for (int attempt = 0; attempt < kMostGreedyAttempts * effort_; ++attempt) {
-      if (best_.score_ms <= enough_ms() || for_greedy.exhausted()) break;
-      // A near miss is better mended than rebuilt.
-      if (attempt >= 4 && best_.score_ms <= above_bound_ms(0.02)) break;
-      const double reach = attempt == 0 ? 0.05 : 1.1 * dice.unit();
-      GreedyStyle style{std::lerp(bound_ms(), best_.score_ms, reach), dice.chance(0.6)};
-      if (dice.chance(0.5)) style.headroom = 0.2 * dice.unit();
-      try_greedy(style, dice.chance(0.5) ? 1 : 1 + 2 * dice.exponential(), for_greedy);
+      if (is_close_enough() || work.exhausted()) return;
+      if (is_within(kFarOff) && work.spent() > work.left() / 3) return;
+      if (is_within(kNearMiss) && attempt >= 4) return;
+      try_random_greedy(attempt == 0 ? 0.05 : 1.1 * dice_.unit(), work);
     }
   }
 
-  void improve() {
-    vary_greedy();
-    exhaust(kGlance);
-    if (best_.score_ms > enough_ms()) {
-      Budget for_proof = budget_for_bound(kTighterBound);
-      bound_.tighten(best_.score_ms, for_proof);
+  // Annealing seldom changes how the largest tables are cut, and the best greedy layout is not
+  // always the one that anneals best.
+  void restart_annealing() {
+    for (int restart = 0; restart < kMostRestarts && !is_within(kFarOff); ++restart) {
+      Budget work = budget(kGreedy);
+      const Layout start = try_random_greedy(0.7 * dice_.unit(), work);
+      if (start.fits_memory()) anneal_from({start.assignments(), start.score_ms()}, kRestart, 3);
     }
-    if (best_.score_ms > enough_ms()) {
-      Budget for_annealing = budget(kAnnealing);
-      best_ = anneal(problem_, std::move(best_), {bound_ms(), enough_ms()}, for_annealing);
-    }
-    exhaust(kExhaustive);
-    best_ = simplify(problem_, best_);
+  }
+
+  void anneal_from(Solution start, Allowance allowance, int most_rounds) {
+    Budget work = budget(allowance);
+    const Aim aim{bound_ms(), above_bound_ms(kCloseEnough / effort_), most_rounds};
+    Solution found = anneal(problem_, std::move(start), aim, work);
+    if (found.score_ms < best_.score_ms) best_ = std::move(found);
+  }
+
+  void repair(Layout overfull) {
+    if (is_impossible()) return;
+    Budget work = budget(kRepair);
+    if (auto repaired = repair_memory(std::move(overfull), work)) best_ = std::move(*repaired);
+  }
+
+  void tighten_bound(Allowance allowance) {
+    Budget work = budget_for_bound(allowance);
+    bound_.tighten(best_.score_ms, work);
   }
 
   // The work falls with the size, as the hope of finishing does.
   void exhaust(Allowance allowance) {
-    if (!is_small(problem_) || (has_plan() && is_optimal())) return;
+    if (!is_small(problem_) || best_.score_ms <= bound_ms() * (1 + 1e-9)) return;
     const double size = std::max(problem_.item_count() * problem_.world_size() / 32.0, 1.0);
     Budget work = budget({allowance.fixed / (size * size), 0});
     exhaustive_bound_ms_ =
         std::max(exhaustive_bound_ms_, search_exhaustively(problem_, best_, work));
   }
 
+  Budget budget(Allowance allowance) const {
+    return Budget(effort_ * (allowance.fixed + allowance.per_item * problem_.item_count()));
+  }
+  // Each class of ranks adds prices to search over.
+  Budget budget_for_bound(Allowance allowance) const {
+    const double links = bound_.link_count();
+    return Budget(budget(allowance).left() * links * links * links);
+  }
+
+  double bound_ms() const { return std::max(bound_.ms(), exhaustive_bound_ms_); }
+  double above_bound_ms(double gap) const { return bound_ms() + (bound_ms() - fixed_ms_) * gap; }
+  bool has_plan() const { return best_.score_ms < kInfinity; }
+  bool is_impossible() const { return bound_ms() == kInfinity; }
+  bool is_within(double gap) const { return best_.score_ms <= above_bound_ms(gap); }
+  bool is_close_enough() const { return is_within(kCloseEnough / effort_); }
+
   const Problem& problem_;
   double effort_;
+  double fixed_ms_ = std::ranges::min(problem_.ranks, {}, &Rank::base_ms).base_ms;
   LowerBound bound_;
   double exhaustive_bound_ms_ = 0;
   Solution best_;
-  double fixed_ms_ = std::ranges::min(problem_.ranks, {}, &Rank::base_ms).base_ms;
+  Dice dice_;
 };
 
 }  // namespace

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import fmean, geometric_mean, median
 
 from bench.planner.problems import (
     SHARDWRIGHT,
@@ -152,10 +152,17 @@ def judge(results: list[Comparison]) -> list[Threshold]:
     return thresholds
 
 
+def gaps_when_serving(baselines: list[Baseline], serving: str) -> list[str]:
+    problems = [with_spare_memory(replace(baseline.problem, serving=serving), 0.1) for baseline in baselines]
+    gaps = [run_planner(problem, "inference").gap for problem in problems]
+    return [f"`{serving}`", *(f"{summary(gaps):.1%}" for summary in (median, fmean, max))]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--no-timing", action="store_true", help="skip all timing, and so TorchRec's search")
     parser.add_argument("--only", metavar="WORKLOAD", help="one workload's problems; no thresholds are judged")
+    parser.add_argument("--each-serving", action="store_true", help="only the gaps in each way of serving")
     arguments = parser.parse_args()
     timed = not arguments.no_timing
     baselines = [b for b in read_baselines() if arguments.only in (None, b.problem.config.stem)]
@@ -163,6 +170,11 @@ def main() -> int:
         parser.error(f"planner_baselines.csv has no workload {arguments.only!r}")
     if not SHARDWRIGHT.exists():
         parser.error("build the planner first: tools/bazel build //cli:shardwright")
+
+    if arguments.each_serving:
+        rows = [gaps_when_serving(baselines, serving) for serving in ("local", "per_rank", "front_end", "same_batch")]
+        print_table(["Serving", "Median", "Mean", "Worst"], rows)
+        return 0
 
     scaling = [] if arguments.only else measure_scaling(timed)
     results = [compare(baseline, timed) for baseline in baselines]

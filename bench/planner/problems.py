@@ -31,6 +31,7 @@ class Problem:
     world_size: int
     local_world_size: int
     memory_bytes: int
+    serving: str = "local"
 
     def tables(self) -> list[Table]:
         tables = []
@@ -44,7 +45,7 @@ class Problem:
         return [
             *(str(self.config), "--device", "cuda", "--batch-size", str(BATCH_SIZE)),
             *("--world-size", str(self.world_size), "--local-world-size", str(self.local_world_size)),
-            *("--memory", str(self.memory_bytes)),
+            *("--memory", str(self.memory_bytes), "--serving", self.serving),
         ]
 
 
@@ -89,9 +90,13 @@ def write_random_config(path: Path, count: int) -> None:
 
 @dataclass(frozen=True)
 class Run:
-    plan: dict[str, Any]
+    plan_text: bytes
     seconds: float  # Of the whole process: starting, reading, planning, validating and writing.
     peak_bytes: int  # Linux counts this script's own peak in it, so it holds only before torch is imported.
+
+    @property
+    def plan(self) -> Any:
+        return json.loads(self.plan_text)
 
     @property
     def gap(self) -> float:
@@ -117,7 +122,7 @@ def run_planner(problem: Problem, cost_model: str, repeats: int = 1) -> Run:
             peak_bytes = max(peak_bytes, usage.ru_maxrss * 1024)
     if len(texts) > 1:
         raise RuntimeError(f"{problem} gave different plans on different runs")
-    return Run(json.loads(texts.pop()), statistics.median(times), peak_bytes)
+    return Run(texts.pop(), statistics.median(times), peak_bytes)
 
 
 def real_bytes(problem: Problem) -> int:

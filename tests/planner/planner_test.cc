@@ -295,6 +295,13 @@ TEST(Planner, PlansLargeModelsCloseToTheBound) {
   }
 }
 
+TEST(Planner, FallsBackOnEvenRowsWhenTorchRecsOptionsPackBadly) {
+  const Model model = model_of(mixed_tables(300));
+  Topology topology = gpu_ranks(512);
+  topology.serving = Serving::kLocal;
+  EXPECT_TRUE(plan_model(model, with_spare_memory(model, topology, 0.02), kTorchRecCosts).plan);
+}
+
 TEST(Planner, MoreEffortBuysABetterPlan) {
   const Model model = model_of(mixed_tables(80));
   const Topology topology = with_spare_memory(model, gpu_ranks(16), 0.15);
