@@ -22,7 +22,7 @@ int64_t size_of(const Batch& batch) {
   for (const auto& view : {batch.lengths, batch.offsets, batch.weights, batch.inverse_indices}) {
     if (view) bytes += view->size_bytes();
   }
-  for (const std::string& key : batch.keys) bytes += std::ssize(key) + int64_t{sizeof(key)};
+  for (const std::string& key : batch.keys) bytes += std::ssize(key) + int64_t{sizeof(std::string)};
   return bytes;
 }
 

@@ -64,14 +64,17 @@ class FlagSet {
 
   template <NamedEnum E, typename Target>
   void add_enum(const Flag& flag, Target& target) {
-    add(flag, [&target](const std::string& text) {
-      const std::optional<E> value = parse_enum<E>(text);
-      if (!value) refuse("{} is not one of {}", in_quotes(text), allowed_words<E>());
-      target = *value;
-    });
+    add(flag, [&target](const std::string& text) { target = parse_word<E>(text); });
   }
 
  private:
+  template <NamedEnum E>
+  static E parse_word(const std::string& text) {
+    const std::optional<E> value = parse_enum<E>(text);
+    if (!value) refuse("{} is not one of {}", in_quotes(text), allowed_words<E>());
+    return *value;
+  }
+
   CLI::App* app_;
   std::string section_ = "OPTIONS";
 };

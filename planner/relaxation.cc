@@ -326,6 +326,7 @@ std::vector<double> Relaxation::demand(const Market& market, Budget& budget) con
 
 std::vector<Shape> Relaxation::shapes(const Market& market, Budget& budget) const {
   std::vector<Shape> result;
+  result.reserve(problem_.menus.size());
   Shopper shopper(*this, market, budget);
   for (size_t m = 0; m < problem_.menus.size(); ++m) {
     result.push_back(shopper.shop(m) ? shopper.shape() : Shape{});

@@ -1,6 +1,7 @@
 #include "shardwright/planner/transfer.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace shardwright::planning {
 namespace {
@@ -16,7 +17,7 @@ int64_t legal_amount(const Menu& menu, const TransferRequest& request, int64_t s
   if (most_steps < fewest_steps) return size;
   const double steps =
       std::max(request.share, 0.0) * static_cast<double>(size) / static_cast<double>(step);
-  return std::clamp(static_cast<int64_t>(steps + 0.5), fewest_steps, most_steps) * step;
+  return std::clamp<int64_t>(std::llround(steps), fewest_steps, most_steps) * step;
 }
 
 }  // namespace

@@ -109,6 +109,7 @@ void ResidentWeights::allocate(const Topology& topology, const Placement& placem
          format_bytes(needed), format_bytes(device.available_bytes()));
   }
   std::vector<std::byte*> next;
+  next.reserve(rank_bytes_.size());
   for (const int64_t bytes : rank_bytes_) {
     next.push_back(arenas_.emplace_back(device.allocate(bytes + kRowOverreadBytes)).get());
   }

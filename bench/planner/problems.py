@@ -64,7 +64,9 @@ def read_baselines() -> list[Baseline]:
             Baseline(
                 Problem(
                     ROOT / "configs" / f"{row['workload']}.json",
-                    *(int(row[key]) for key in ("world_size", "local_world_size", "memory_bytes")),
+                    int(row["world_size"]),
+                    int(row["local_world_size"]),
+                    int(row["memory_bytes"]),
                 ),
                 float(row["torchrec_stock_ms"]),
                 float(row["torchrec_tuned_ms"]),

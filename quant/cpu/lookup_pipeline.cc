@@ -151,7 +151,7 @@ int64_t LookupPipeline::pool_long_bag(const BagLookup& lookup, const Cursor& cur
       bad_ids += close_run(lookup, {cursor.bag, cursor.id + position, position}, 0, ids);
       BagRun& run = runs_[0];
       run.column_begin = static_cast<int32_t>(column);
-      run.column_end = std::min<int32_t>(run.column_end, run.column_begin + PartialBag::kColumns);
+      run.column_end = std::min(run.column_end, run.column_begin + int32_t{PartialBag::kColumns});
       run.partial = &partial;
       flush();
     }

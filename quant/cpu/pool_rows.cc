@@ -133,7 +133,7 @@ HWY_NOINLINE int pool_block(const BagRun& run, int column) {
 
   int64_t i = run.first_row;
   for (const BagSlot *bag = run.bags, *last = bag + run.bag_count; bag != last; ++bag) {
-    prefetch<kVectors * kLanes * sizeof(float), 1>(bag[kBagLookahead].out, output_offset);
+    prefetch<sizeof(float) * kVectors * kLanes, 1>(bag[kBagLookahead].out, output_offset);
     hn::Vec<D> sums[kVectors];
     hn::Vec<Quad> headers = hn::Zero(quad);  // Lane 1 sums the biases.
     SHARDWRIGHT_UNROLL

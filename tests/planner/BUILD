@@ -51,3 +51,28 @@ sw_test(
         "//planner",
     ],
 )
+
+sw_test(
+    name = "quality_test",
+    data = [
+        "//bench/planner:planner_baselines.csv",
+        "//configs:models",
+        "//configs/topologies",
+    ],
+    deps = [
+        "//core",
+        "//formats",
+        "//planner",
+    ],
+)
+
+sw_test(
+    name = "commands_test",
+    data = ["//configs:models"],
+    deps = [
+        ":mentions_all",
+        "//formats",
+        "//tests/support:command_line",
+        "//tests/support:scratch_folder",
+    ],
+)
