@@ -5,7 +5,7 @@
 namespace shardwright {
 namespace {
 
-// Within a factor of two of one-thread `bench` times on the grid of docs/performance.md.
+// At batch 512, within a factor of 1.5 of the times on the grid of docs/performance.md.
 constexpr float kIdNs = 2;
 constexpr float kIdNsPerRowByte = 0.06F;
 constexpr float kOutputRowNs = 5;
