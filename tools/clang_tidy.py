@@ -17,6 +17,7 @@ from pathlib import Path
 
 ROOT = Path(os.environ["SHARDWRIGHT_ROOT"])
 ENV = Path(os.environ["SHARDWRIGHT_ENV"])
+TIDY = Path(os.environ["SHARDWRIGHT_TIDY"])
 PASSED = Path(os.environ["SHARDWRIGHT_CACHE"]) / "clang-tidy"
 PROJECT_INCLUDE = re.compile(r'^#include "(?:shardwright/)?([^"]+)"', re.MULTILINE)
 
@@ -58,7 +59,8 @@ def digest(source: str, flags: list[str]) -> str:
         reached |= new
         pending += new
     configs = [folder / ".clang-tidy" for folder in (ROOT / source).parents if folder.is_relative_to(ROOT)]
-    state = hashlib.sha256(repr([ENV.name, source, [flag for flag in flags if flag.startswith("-")]]).encode())
+    options = [flag for flag in flags if flag.startswith("-")]
+    state = hashlib.sha256(repr([ENV.name, TIDY.name, source, options]).encode())
     for path in [*sorted(reached), *filter(Path.is_file, configs)]:
         state.update(path.read_bytes())
     return state.hexdigest()
@@ -70,7 +72,8 @@ def check(source: str, flags: list[str], include_root: str) -> bool:
         return True
     # One instruction set is enough to lint a Highway source, and takes a third of the time.
     own_flags = ["-I", include_root, "-iquote", str(ROOT), "-DHWY_COMPILE_ONLY_STATIC"]
-    command = [str(ENV / "bin/clang-tidy"), "--quiet", source, "--", *flags, *own_flags]
+    own_flags += [f"--gcc-toolchain={ENV}", f"--sysroot={ENV}/x86_64-conda-linux-gnu/sysroot"]
+    command = [str(TIDY / "bin/clang-tidy"), "--quiet", source, "--", *flags, *own_flags]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout.replace(f"{include_root}/shardwright/", "") or result.stderr, flush=True)

@@ -9,6 +9,7 @@ SHARDWRIGHT_CACHE=$(realpath -m "${SHARDWRIGHT_CACHE:-${XDG_CACHE_HOME:-$HOME/.c
 SHARDWRIGHT_ENV=$SHARDWRIGHT_CACHE/env-$(sha256sum <"$SHARDWRIGHT_ROOT/tools/packages.txt" | cut -c1-12)
 export SHARDWRIGHT_ROOT SHARDWRIGHT_CACHE SHARDWRIGHT_ENV
 
+# shardwright_install PREFIX PACKAGE_LIST DESCRIPTION
 shardwright_install() (
   installer=$(type -P micromamba mamba conda "${MAMBA_EXE:-}" "${CONDA_EXE:-}" | head -n 1 || true)
   if [[ -z $installer ]]; then
@@ -17,14 +18,15 @@ shardwright_install() (
     exit 1
   fi
   mkdir -p "$SHARDWRIGHT_CACHE"
-  exec 9>"$SHARDWRIGHT_ENV.lock"
+  exec 9>"$1.lock"
   flock 9
-  [[ -e $SHARDWRIGHT_ENV/.complete ]] && exit 0
-  echo "Installing the toolchain (about 3 GB, once) into $SHARDWRIGHT_ENV" >&2
-  rm -rf "$SHARDWRIGHT_ENV" # What an interrupted install left.
-  mapfile -t packages < <(grep -Ev '^(#|$)' "$SHARDWRIGHT_ROOT/tools/packages.txt")
-  "$installer" create --yes --quiet --prefix "$SHARDWRIGHT_ENV" --override-channels --channel conda-forge \
-    "${packages[@]}" >&2 && touch "$SHARDWRIGHT_ENV/.complete"
+  [[ -e $1/.complete ]] && exit 0
+  echo "Installing $3 into $1" >&2
+  rm -rf "$1" # What an interrupted install left.
+  mapfile -t packages < <(grep -Ev '^(#|$)' "$SHARDWRIGHT_ROOT/tools/$2")
+  "$installer" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
+    "${packages[@]}" >&2 && touch "$1/.complete"
 )
 
-[[ -e $SHARDWRIGHT_ENV/.complete ]] || shardwright_install || exit 1
+[[ -e $SHARDWRIGHT_ENV/.complete ]] ||
+  shardwright_install "$SHARDWRIGHT_ENV" packages.txt "the toolchain (about 3 GB, once)" || exit 1
