@@ -7,8 +7,10 @@
 namespace shardwright {
 namespace {
 
+constexpr int64_t kWidestRowBytes = row_bytes(DataType::kFp32, kMaxEmbeddingDim);
+
 // What a pruned or bad id reads. It is never written; not being const keeps it out of the binary.
-alignas(64) std::byte zero_row[row_bytes(DataType::kFp32, kMaxEmbeddingDim) + kRowOverreadBytes];
+alignas(64) std::byte zero_row[kWidestRowBytes + kRowOverreadBytes];
 
 // Writes the address of each id's row, which `locate` finds, or gives as null if it was pruned.
 // Returns the number of bad ids.

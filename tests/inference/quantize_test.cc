@@ -134,6 +134,7 @@ TEST(Quantize, StridedWeightsGiveTheBytesOfAContiguousCopy) {
   transposed.strides = {1, 8};
   for (const TensorView& view : {whole.slice_columns(2, 4), transposed}) {
     std::vector<float> packed;
+    packed.reserve(view.size());
     for (int64_t i = 0; i < view.size(); ++i) {
       packed.push_back(float_at(view, i / view.columns(), i % view.columns()));
     }
