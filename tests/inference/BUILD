@@ -1,4 +1,16 @@
-load("//tools:rules.bzl", "sw_test")
+load("//tools:rules.bzl", "sw_library", "sw_test")
+
+sw_library(
+    name = "output_bytes",
+    testonly = True,
+    srcs = ["output_bytes.cc"],
+    hdrs = ["output_bytes.h"],
+    copts = ["-O1"],
+    deps = [
+        "//sharding",
+        "@googletest",
+    ],
+)
 
 sw_test(
     name = "inference_test",
@@ -9,7 +21,9 @@ sw_test(
     ],
     data = ["//configs:cases"],
     deps = [
+        ":output_bytes",
         "//inference",
+        "//tests/support:batch_steps",
         "//tests/support:errors",
         "//tests/support:expect_unsharded",
         "//tests/support:mentions",

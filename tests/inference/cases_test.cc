@@ -5,7 +5,6 @@
 
 #include <gtest/gtest.h>
 
-#include "shardwright/formats/batch_file.h"
 #include "shardwright/formats/config_json.h"
 #include "shardwright/formats/plan_json.h"
 #include "shardwright/formats/topology_json.h"
@@ -13,6 +12,8 @@
 #include "shardwright/inference/random_batch.h"
 #include "shardwright/inference/random_weights.h"
 #include "shardwright/inference/shard.h"
+#include "shardwright/tests/inference/output_bytes.h"
+#include "shardwright/tests/support/batch_steps.h"
 #include "shardwright/tests/support/expect_unsharded.h"
 #include "shardwright/tests/support/mentions.h"
 
@@ -55,14 +56,15 @@ int64_t run_case(const JsonValue& json) {
   if (const auto plan = json.find("plan")) options.sharding_plan = parse_plan(*plan);
   if (const auto policy = json.find("bad_ids")) options.runtime.bad_ids = policy->as_enum<BadIds>();
   const auto given = json.find("batch");
-  const Batch batch = given ? parse_batch(*given) : make_random_batch(model, {2, true});
+  const Batch batch = given ? build_case_batch(*given) : make_random_batch(model, {2, true});
   const OutputSpec spec = parse_outputs(json.find("outputs"));
 
   int64_t skipped_ids = 0;
   for (const int threads : {1, 3}) {
     options.runtime.threads = threads;
-    const Outputs outputs =
-        shard_quant_model(model, weights, options).model.select(spec).forward(batch);
+    const ShardedModel sharded = shard_quant_model(model, weights, options).model.select(spec);
+    const Outputs outputs = sharded.forward(batch);
+    expect_same_in_buffers(sharded, batch, /*column_major=*/false);
     expect_unsharded(model, weights, batch, outputs);
     EXPECT_EQ(outputs.layout->dtype, options.topology.output_dtype);
     if (spec.groups.empty()) {

@@ -1,7 +1,7 @@
 // Seeded random models, plans and batches. A failure names its seed.
 
 #include <algorithm>
-#include <cstring>
+#include <array>
 
 #include <gtest/gtest.h>
 
@@ -14,6 +14,8 @@
 #include "shardwright/inference/shard.h"
 #include "shardwright/planner/planner.h"
 #include "shardwright/quant/cpu/instruction_sets.h"
+#include "shardwright/tests/inference/output_bytes.h"
+#include "shardwright/tests/support/batch_steps.h"
 #include "shardwright/tests/support/expect_unsharded.h"
 #include "shardwright/tests/support/random_problem.h"
 
@@ -38,19 +40,25 @@ ShardedModel shard_at_random(const Model& model, const WeightSource& weights, Ra
   return shard_quant_model(model, weights, options).model;
 }
 
-std::string bytes_of(const TensorView& view) {
-  const Tensor copy = contiguous_copy(view);
-  return {copy.view.as<char>(), static_cast<size_t>(copy.view.size_bytes())};
-}
-
 // Each output's bytes, with `more`'s rows after its own.
 std::vector<std::string> bytes_of(const Outputs& outputs, const Outputs* more = nullptr) {
   std::vector<std::string> result;
   for (const NamedOutput& output : outputs.named()) {
-    result.push_back(bytes_of(output.values) +
-                     (more != nullptr ? bytes_of(more->at(output.full_name).values) : ""));
+    result.push_back(raw_bytes(output.values) +
+                     (more != nullptr ? raw_bytes(more->at(output.full_name).values) : ""));
   }
   return result;
+}
+
+// Equal ids get equal weights.
+Batch make_weighted_batch(const std::vector<KeyBags>& keys) {
+  Batch batch = make_batch(keys);
+  std::vector<float> weights(batch.values.size());
+  for (int64_t i = 0; i < std::ssize(weights); ++i) {
+    weights[i] = 0.3F * static_cast<float>(index_at(batch.values, i) - 5);
+  }
+  batch.weights = batch.own(std::move(weights));
+  return batch;
 }
 
 TEST(Property, NoPlanChangesTheAnswerOnAnyInstructionSet) {
@@ -110,26 +118,7 @@ TEST(Property, ACallersBufferGetsTheSameValuesAndNothingElse) {
     const ShardedModel sharded =
         shard_at_random(model, weights, random).select(draw_outputs(model, random));
     const Batch batch = draw_batch(model, random);
-    const Outputs expected = sharded.forward(batch);
-    const std::vector<int64_t> rows = sharded.output_rows(batch);
-    std::vector<Tensor> buffers;
-    std::vector<MutableTensorView> slices;
-    for (size_t m = 0; m < rows.size(); ++m) {
-      const int64_t columns = sharded.layout().matrices[m].columns;
-      Tensor& buffer =
-          buffers.emplace_back(Tensor::matrix(sharded.layout().dtype, rows[m], columns + 3));
-      std::memset(buffer.view.data, 0xff, buffer.view.size_bytes());  // NaN.
-      if (random.chance(0.3)) buffer.view.strides = {1, rows[m]};
-      slices.push_back(buffer.view.slice_columns(1, columns));
-    }
-    sharded.forward_into(batch, slices);
-    for (size_t m = 0; m < rows.size(); ++m) {
-      EXPECT_TRUE(bytes_of(slices[m]) == bytes_of(expected.matrices[m].values.view));
-      const std::string margins =
-          bytes_of(buffers[m].view.slice_columns(0, 1)) +
-          bytes_of(buffers[m].view.slice_columns(slices[m].columns() + 1, 2));
-      EXPECT_EQ(margins.find_first_not_of('\xff'), std::string::npos);
-    }
+    expect_same_in_buffers(sharded, batch, /*column_major=*/random.chance(0.3));
   });
 }
 
@@ -145,6 +134,53 @@ TEST(Property, RearrangingABatchKeepsItsMeaning) {
     std::vector<size_t> reversed;
     for (size_t k = batches[0].keys.size(); k-- > 0;) reversed.push_back(k);
     EXPECT_TRUE(bytes_of(sharded.forward(permute_keys(batches[0], reversed))) == bytes_of(first));
+  });
+}
+
+TEST(Property, SplittingABatchKeepsEachKeysBags) {
+  for_seeds(8000, 100, [](const Model& model, const auto& /*weights*/, Random& random) {
+    const Batch batch = draw_batch(model, random);
+    const auto cut = static_cast<size_t>(random.between(0, std::ssize(batch.keys)));
+    const Batch whole = expand_batch(batch);
+    std::vector<std::string> keys;
+    for (const Batch& part : split_keys(batch, std::array{cut, batch.keys.size() - cut})) {
+      for (const std::string& key : part.keys) {
+        keys.push_back(key);
+        EXPECT_EQ(bags_of(part, key), bags_of(whole, key)) << key;
+      }
+    }
+    EXPECT_EQ(keys, batch.keys);
+  });
+}
+
+TEST(Property, BroadcastRequestsGiveTheAnswersOfRepeatedBags) {
+  for_seeds(9000, 100, [](const Model& model, const auto& weights, Random& random) {
+    const Batch drawn = draw_batch(model, random);
+    std::vector<int64_t> candidates(std::min<int64_t>(measure_batch(drawn).samples, 6));
+    for (int64_t& count : candidates) count = random.between(0, 4);
+
+    std::vector<std::string> request_keys;
+    std::vector<KeyBags> once;
+    std::vector<KeyBags> repeated;
+    for (const std::string& key : drawn.keys) {
+      const Bags source = bags_of(drawn, key);
+      const bool per_request = random.chance(0.5);
+      Bags bags;
+      for (size_t r = 0; r < candidates.size(); ++r) {
+        for (int64_t c = 0; c < candidates[r]; ++c) {
+          bags.push_back(source[per_request ? r : random.between(0, std::ssize(source) - 1)]);
+        }
+      }
+      repeated.push_back({key, bags});
+      if (per_request) {
+        request_keys.push_back(key);
+        bags.assign(source.begin(), source.begin() + std::ssize(candidates));
+      }
+      once.push_back({key, bags});
+    }
+    const Batch shared = broadcast_requests(make_weighted_batch(once), request_keys, candidates);
+    expect_unsharded(model, weights, make_weighted_batch(repeated),
+                     shard_at_random(model, weights, random).forward(shared));
   });
 }
 

@@ -64,6 +64,14 @@ TEST(InferenceCost, ACpuInOneProcessHasNoTrafficAndNoPartialSums) {
   EXPECT_EQ(ns(costs->shard_cost(table_of(60), kRowWise, {.columns = 60})), 0);
 }
 
+TEST(InferenceCost, APerRequestFeatureCostsItsOwnBags) {
+  TableConfig table = table_of(60);
+  table.batch_sizes = {2};  // Of the batch's 10.
+  const ShardCost cost = inference(Serving::kFrontEnd)->shard_cost(table, kTableWise, kWhole);
+  EXPECT_DOUBLE_EQ(ns(cost), 1000 + (kLookupNs + kOutputBytes / 4) / 5);
+  EXPECT_DOUBLE_EQ(cost.traffic_bytes, (kInputBytes + kOutputBytes) / 5);
+}
+
 TEST(InferenceCost, CountsTheCacheLinesThatRowsReallyTouch) {
   const auto costs = inference(Serving::kLocal);
   for (const DataType type : kDataTypes) {

@@ -18,6 +18,18 @@ sw_library(
 )
 
 sw_library(
+    name = "batch_steps",
+    srcs = ["batch_steps.cc"],
+    hdrs = ["batch_steps.h"],
+    copts = ["-O1"],
+    deps = [
+        "//core",
+        "//formats",
+        "@googletest",
+    ],
+)
+
+sw_library(
     name = "command_line",
     srcs = ["command_line.cc"],
     hdrs = ["command_line.h"],
