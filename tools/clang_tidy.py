@@ -31,9 +31,10 @@ def bazel(*arguments: str) -> str:
 
 def compile_flags() -> dict[str, list[str]]:
     """Maps each source to the flags that decide how it parses."""
-    graph = json.loads(
-        bazel("aquery", "--output=jsonproto", "--include_artifacts=false", "mnemonic(CppCompile, //...)")
-    )
+    query = ["--output=jsonproto", "--include_artifacts=false", "mnemonic(CppCompile, //...)"]
+    if (Path(os.environ["SHARDWRIGHT_CUDA"]) / ".complete").exists():
+        query.append("--config=cuda")  # Adds the sources that need CUDA's headers.
+    graph = json.loads(bazel("aquery", *query))
     external = Path(bazel("info", "output_base").strip())
     sources = {}
     for action in graph["actions"]:

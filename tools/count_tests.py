@@ -35,6 +35,8 @@ def main() -> int:
         event = json.loads(line)
         if "testResult" in event:
             counts += count_target(event["testResult"])
+        elif event.get("aborted", {}).get("reason") == "SKIPPED":
+            continue  # It needs another configuration, such as --config=cuda.
         elif "targetCompleted" in event["id"] and not event.get("completed", {}).get("success"):
             counts["failed"] += 1  # It did not build.
     if int(sys.argv[2]) != 0:

@@ -3,11 +3,13 @@
 #   SHARDWRIGHT_ROOT   the checkout
 #   SHARDWRIGHT_CACHE  where everything built or downloaded goes (default ~/.cache/shardwright)
 #   SHARDWRIGHT_ENV    the conda environment of tools/packages.txt
+#   SHARDWRIGHT_CUDA   that of tools/cuda-packages.txt, which exists once --config=cuda has been used
 
 SHARDWRIGHT_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 SHARDWRIGHT_CACHE=$(realpath -m "${SHARDWRIGHT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardwright}")
 SHARDWRIGHT_ENV=$SHARDWRIGHT_CACHE/env-$(sha256sum <"$SHARDWRIGHT_ROOT/tools/packages.txt" | cut -c1-12)
-export SHARDWRIGHT_ROOT SHARDWRIGHT_CACHE SHARDWRIGHT_ENV
+SHARDWRIGHT_CUDA=$SHARDWRIGHT_CACHE/cuda-$(sha256sum <"$SHARDWRIGHT_ROOT/tools/cuda-packages.txt" | cut -c1-12)
+export SHARDWRIGHT_ROOT SHARDWRIGHT_CACHE SHARDWRIGHT_ENV SHARDWRIGHT_CUDA
 
 # shardwright_install PREFIX PACKAGE_LIST DESCRIPTION
 shardwright_install() (
@@ -27,6 +29,12 @@ shardwright_install() (
   "$installer" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
     "${packages[@]}" >&2 && touch "$1/.complete"
 )
+
+# Compiling needs no driver, so conda is told that there is one.
+shardwright_install_cuda() {
+  [[ -e $SHARDWRIGHT_CUDA/.complete ]] || CONDA_OVERRIDE_CUDA=13.0 \
+    shardwright_install "$SHARDWRIGHT_CUDA" cuda-packages.txt "the CUDA toolchain (about 6 GB, once)"
+}
 
 [[ -e $SHARDWRIGHT_ENV/.complete ]] ||
   shardwright_install "$SHARDWRIGHT_ENV" packages.txt "the toolchain (about 3 GB, once)" || exit 1

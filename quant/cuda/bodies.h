@@ -1,0 +1,9 @@
+// run_block() for every kernel.
+
+#pragma once
+
+#include "shardwright/quant/cuda/batch_body.h"
+#include "shardwright/quant/cuda/lookup_body.h"
+#include "shardwright/quant/cuda/output_body.h"
+#include "shardwright/quant/cuda/quantize_body.h"
+#include "shardwright/quant/cuda/route_body.h"

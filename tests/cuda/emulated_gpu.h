@@ -1,0 +1,31 @@
+// Four GPUs made of host memory. A test that links this gets them from open_gpu().
+//
+// They are as unforgiving as cuda/gpu.h allows:
+// - Their memory is protected from the host and from each other, and a kernel may touch no other.
+// - Stream memory is poisoned for AddressSanitizer until the stream reaches its allocation, and
+//   again once it reaches the drop. New memory holds NaNs.
+// - Work runs only when something waits for it, and the streams that it waits for run first.
+// - Kernels are the real bodies on the real grid. Blocks, and the threads of each step, run in a
+//   shuffled order.
+
+#pragma once
+
+#include <cstdint>
+
+namespace shardwright::cuda {
+
+struct EmulatedTally {
+  int64_t lookup_launches = 0;
+  int64_t launches = 0;  // Of any kernel that has blocks.
+  int64_t host_waits = 0;
+  int64_t bytes_from_peers = 0;
+  int64_t peak_stream_bytes = 0;
+};
+
+// Since the last call. Lets all work finish first.
+EmulatedTally take_tally(int gpu);
+
+// Makes every allocation of more than this fail.
+void limit_emulated_memory(int gpu, int64_t bytes);
+
+}  // namespace shardwright::cuda
