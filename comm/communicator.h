@@ -1,0 +1,87 @@
+// Collectives over a group of ranks, on views of memory.
+//
+// Every rank must make the same calls in the same order. Any thread may call; calls take turns.
+// Views may have any strides, and contiguous ones are not copied. All views of one call lie on one
+// device, which picks the back end.
+//
+// A wrong argument on any rank, sizes that disagree, or ranks in different calls make every rank
+// throw ErrorKind::kInvalidInput before any data has moved, and the group stays usable. A rank that
+// dies or does not answer within the timeout makes the others throw ErrorKind::kUnavailable, from
+// that call, whose outputs are then unspecified, and at once from every later one.
+
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+
+#include "shardwright/comm/transport.h"
+#include "shardwright/core/tensor_view.h"
+
+namespace shardwright {
+
+inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::seconds(60);
+
+// One of them may be missing.
+struct Backends {
+  std::shared_ptr<Transport> cpu;
+  std::shared_ptr<Transport> cuda;
+};
+
+// What one rank has done so far. Bytes from a rank to itself do not count.
+struct Traffic {
+  int64_t rounds = 0;
+  int64_t collectives = 0;  // Calls to a back end, headers included.
+  int64_t bytes_sent = 0;
+  int64_t bytes_received = 0;
+};
+
+class Communicator {
+ public:
+  // `timeout` bounds each call to a back end.
+  explicit Communicator(Backends backends, std::chrono::milliseconds timeout = kDefaultTimeout);
+
+  int rank() const { return control_->rank(); }
+  int world_size() const { return control_->world_size(); }
+  std::chrono::milliseconds timeout() const { return timeout_; }
+  Traffic traffic() const;
+
+  // Refuses a device that has no back end.
+  Transport& backend_for(DeviceId device) const;
+
+  // send[r] goes to rank r, and receive[r] comes from it. Pieces may have any sizes.
+  void all_to_all(std::span<const TensorView> send, std::span<const MutableTensorView> receive);
+
+  // Rank r receives the source's pieces[r]. The other ranks' `pieces` are not read.
+  void scatter(std::span<const TensorView> pieces, const MutableTensorView& receive, int source);
+
+  void broadcast(const MutableTensorView& values, int source);
+
+  // receive[r] is rank r's `send`. Sizes may differ between ranks.
+  void all_gather(const TensorView& send, std::span<const MutableTensorView> receive);
+
+  // Sums in place. Every rank gets the same bits.
+  void all_reduce(const MutableTensorView& values);
+
+  void barrier();
+
+ private:
+  friend class Round;
+
+  const Backends backends_;
+  const std::shared_ptr<Transport> control_;  // For headers, which lie in host memory.
+  const std::chrono::milliseconds timeout_;
+
+  std::mutex turn_;      // Held by a Round.
+  std::string failure_;  // Why the group is broken, if it is.
+  mutable std::mutex traffic_mutex_;
+  Traffic traffic_;
+};
+
+// Refuses a timeout that is not between 1 ms and a week.
+void check_timeout(std::chrono::milliseconds timeout);
+
+}  // namespace shardwright
