@@ -1,0 +1,152 @@
+#include "shardwright/comm/c10d/join.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <future>
+#include <numeric>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "shardwright/comm/c10d/adapter.h"
+#include "shardwright/comm/round.h"
+#include "shardwright/comm/sockets.h"
+#include "shardwright/core/error.h"
+
+namespace shardwright {
+namespace {
+
+using std::chrono::milliseconds;
+using Store = c10::intrusive_ptr<c10d::Store>;
+
+constexpr const char* kMasterAsSeenKey = "master_as_seen";
+
+Store open_store(const Rendezvous& at, bool is_server, milliseconds timeout) {
+  c10d::TCPStoreOptions options{.port = static_cast<uint16_t>(at.master_port),
+                                .isServer = is_server,
+                                .waitWorkers = false,
+                                .timeout = timeout};
+  const std::string host = at.master_address == "localhost" ? "127.0.0.1" : at.master_address;
+  if (is_server && at.listening_socket) {
+    options.masterListenFd = at.listening_socket;
+  } else if (is_server && is_loopback(host)) {  // By itself the store listens on every interface.
+    options.masterListenFd = listen_on(host, at.master_port).socket;
+  }
+  return c10::make_intrusive<c10d::TCPStore>(host, options);
+}
+
+// A launcher's store outlives groups, so each join has keys of its own.
+Store keys_of_this_join(const Store& store, const Rendezvous& at) {
+  const std::string attempt = "shardwright/" + at.attempt;
+  const int64_t join = store->add(attempt + "/joins/" + std::to_string(at.rank), 1);
+  if (join > 1 && !at.launcher_hosts_store) refuse("two processes claim to be rank {}", at.rank);
+  return c10::make_intrusive<c10d::PrefixStore>(attempt + "/" + std::to_string(join), store);
+}
+
+std::string presence_key(int rank) { return "present/" + std::to_string(rank); }
+
+// Gloo would wait for a missing rank too, but not say which.
+void call_the_roll(c10d::Store& store, const Rendezvous& at, Deadline deadline) {
+  const std::string world_size = std::to_string(at.world_size);
+  store.set(presence_key(at.rank), world_size);
+  std::vector<int> missing(at.world_size);
+  std::iota(missing.begin(), missing.end(), 0);
+  const auto arrived = [&](int rank) {
+    if (!store.check({presence_key(rank)})) return false;
+    const std::string theirs = store.get_to_str(presence_key(rank));
+    if (theirs != world_size) {
+      refuse("the world size is {} on rank {}, but {} on rank {}", world_size, at.rank,
+             printable(theirs), rank);
+    }
+    return true;
+  };
+  const auto give_up = [&](std::string_view how) {
+    constexpr size_t kMostNamed = 8;
+    std::string ranks;
+    for (size_t i = 0; i < std::min(missing.size(), kMostNamed); ++i) {
+      ranks.append(i == 0 ? "" : ", ").append(std::to_string(missing[i]));
+    }
+    fail(ErrorKind::kUnavailable, "rank{} {}{} had not joined when {}",
+         missing.size() == 1 ? "" : "s", ranks, missing.size() > kMostNamed ? " and more" : "", how);
+  };
+  for (milliseconds pause(1);; pause = std::min(2 * pause, milliseconds(50))) {
+    std::vector<int> still_missing;
+    try {
+      std::ranges::remove_copy_if(missing, std::back_inserter(still_missing), arrived);
+    } catch (const c10::Error&) {
+      give_up("the master's store went away");
+    }
+    missing = std::move(still_missing);
+    if (missing.empty()) return;
+    if (Deadline::clock::now() >= deadline) give_up("the timeout passed");
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+std::shared_ptr<gloo::transport::Device> network_device(c10d::Store& store, const Route& route) {
+  const char* interfaces = std::getenv("GLOO_SOCKET_IFNAME");
+  if (interfaces != nullptr && *interfaces != '\0') {
+    const std::string names = interfaces;
+    return c10d::ProcessGroupGloo::createDeviceForInterface(names.substr(0, names.find(',')));
+  }
+  // On the master's host its name often resolves to loopback, where other hosts cannot follow.
+  const bool others_are_remote = is_loopback(route.local) && store.check({kMasterAsSeenKey});
+  return c10d::ProcessGroupGloo::createDeviceForHostname(
+      others_are_remote ? store.get_to_str(kMasterAsSeenKey) : route.local);
+}
+
+std::shared_ptr<Communicator> join(const Rendezvous& at, milliseconds timeout) {
+  const Deadline deadline = Deadline::clock::now() + timeout;
+  Store store;
+  if (at.rank == 0 && !at.launcher_hosts_store) store = open_store(at, true, timeout);
+  // The store's client would retry for twice the timeout, and log each try with a backtrace.
+  const Route route = wait_for_listener(at.master_address, at.master_port, deadline);
+  if (!store) store = open_store(at, false, timeout);
+  store = keys_of_this_join(store, at);
+  if (!is_loopback(route.remote)) store->set(kMasterAsSeenKey, route.remote);
+  call_the_roll(*store, at, deadline);
+
+  const auto options = c10d::ProcessGroupGloo::Options::create(timeout);
+  options->devices.push_back(network_device(*store, route));
+  options->threads = 1;  // They run c10d's collectives, which the adapter does not use.
+  const auto gloo =
+      c10::make_intrusive<c10d::ProcessGroupGloo>(store, at.rank, at.world_size, options);
+  auto communicator = std::make_shared<Communicator>(Backends{make_transport(gloo)}, timeout);
+  Round(*communicator, "join").confer(Note{});  // Rank 0 must not leave with the store too soon.
+  return communicator;
+}
+
+}  // namespace
+
+std::shared_ptr<Communicator> join_group(const Rendezvous& rendezvous, milliseconds timeout) {
+  check_timeout(timeout);
+  if (rendezvous.rank < 0 || rendezvous.rank >= rendezvous.world_size) {
+    refuse("rank {} is not in a world of {}", rendezvous.rank, rendezvous.world_size);
+  }
+  // A call to a store whose process is stopped never returns, so the joining thread may be left.
+  std::packaged_task task([rendezvous, timeout] { return join(rendezvous, timeout); });
+  auto joined = task.get_future();
+  std::thread joiner(std::move(task));
+  const auto failure = [&](ErrorKind kind, std::string_view reason) {
+    return Error(kind, "join failed on rank " + std::to_string(rendezvous.rank) + ": " +
+                           std::string(reason.substr(0, reason.find('\n'))));
+  };
+  if (joined.wait_for(timeout + timeout / 2) != std::future_status::ready) {
+    joiner.detach();
+    throw failure(ErrorKind::kUnavailable, "the master's store or another rank stopped answering");
+  }
+  joiner.join();
+  try {
+    return joined.get();
+  } catch (const Error& error) {
+    throw failure(error.kind(), error.what());
+  } catch (const std::exception& error) {
+    throw failure(ErrorKind::kUnavailable, error.what());
+  }
+}
+
+}  // namespace shardwright

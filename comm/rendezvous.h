@@ -1,0 +1,28 @@
+// Where the processes of a group find each other, as torchrun tells them.
+
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace shardwright {
+
+struct Rendezvous {
+  int rank = 0;
+  int world_size = 1;
+  int local_rank = 0;  // Among the ranks on this host.
+  std::string master_address;
+  int master_port = 0;
+  bool launcher_hosts_store = false;  // Otherwise rank 0 does.
+  std::string attempt;                // Keeps a restarted group from reading its predecessor's keys.
+  std::optional<int> listening_socket;  // For rank 0's store, which takes it over.
+};
+
+// Whether RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT are all set.
+bool launched_as_rank();
+
+// Reads those, and LOCAL_RANK, TORCHELASTIC_USE_AGENT_STORE, TORCHELASTIC_RESTART_COUNT and
+// SHARDWRIGHT_LISTEN_FD where they are set. Refuses a missing or malformed one by name.
+Rendezvous rendezvous_from_environment();
+
+}  // namespace shardwright
