@@ -46,7 +46,7 @@ Rendezvous rendezvous_from_environment() {
            "which torchrun sets",
            name);
   }
-  const int world_size = *number("WORLD_SIZE", 1, kMaxRanks);
+  const int world_size = *number("WORLD_SIZE", 1, kMaxWorldSize);
   const int rank = *number("RANK", 0, world_size - 1);
   return {.rank = rank,
           .world_size = world_size,

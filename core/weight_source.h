@@ -34,6 +34,9 @@ class WeightSource {
   // tensor must exist, have them, and be of a type other than kOther. Throws if reading fails.
   virtual void read_rows(const std::string& name, int64_t begin, int64_t count,
                          std::byte* out) const = 0;
+
+  // Something that changes whenever a table does, if that is known without reading the tables.
+  virtual std::string content_digest() const { return {}; }
 };
 
 }  // namespace shardwright

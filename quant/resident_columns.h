@@ -19,7 +19,7 @@ inline constexpr int64_t kPrunedId = -1;
 // Rows from `first_row` up to the next segment's, in one shard's memory.
 struct RowSegment {
   int64_t first_row = 0;
-  const std::byte* rows = nullptr;
+  const std::byte* rows = nullptr;  // Null if another process holds them: then they add nothing.
 };
 
 // The segment that holds `row`. Ids are random, so it searches without branching on them.

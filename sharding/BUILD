@@ -2,10 +2,17 @@ load("//tools:rules.bzl", "sw_library")
 
 sw_library(
     name = "sharding",
-    srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
+    srcs = glob([
+        "*.cc",
+        "group/*.cc",
+    ]),
+    hdrs = glob([
+        "*.h",
+        "group/*.h",
+    ]),
     visibility = ["//:inference_and_above"],
     deps = [
+        "//comm",
         "//core",
         "//quant",
         "//quant:rows",

@@ -12,6 +12,16 @@
 
 namespace shardwright {
 
+// Calls body(element) for each element of an int32 or int64 vector. For hot loops.
+template <typename Body>
+void for_each_index(const TensorView& vector, const Body& body) {
+  const auto visit = [&](const auto* elements) {
+    const int64_t step = vector.strides[0];
+    for (int64_t i = 0, count = vector.rows(); i < count; ++i) body(int64_t{elements[i * step]});
+  };
+  vector.type == ScalarType::kInt64 ? visit(vector.as<int64_t>()) : visit(vector.as<int32_t>());
+}
+
 // Serves one call at a time and is then reused, so that in steady state it allocates nothing.
 class BoundBatch {
  public:
@@ -32,6 +42,10 @@ class BoundBatch {
 
   int64_t rows_of(size_t matrix) const;
   Tensor sequence_lengths(size_t matrix) const;
+
+  // Reads every id, for a caller that must know before any is looked up. An id counts once for each
+  // table that reads it.
+  int64_t count_bad_ids() const;
 
   // Throws for the first id that is out of range, which is the same under every plan.
   [[noreturn]] void refuse_bad_id() const;

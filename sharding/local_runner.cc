@@ -10,10 +10,6 @@
 namespace shardwright {
 namespace {
 
-// Waking a thread takes tens of microseconds, so less work than this is not worth handing over.
-constexpr double kLeastTaskNs = 30'000;
-// More tasks than threads, so that a late thread or a poor estimate costs little.
-constexpr int kTasksPerThread = 4;
 // Shared bags are expanded this many at a time, to keep their list on the stack.
 constexpr int64_t kSharedBagsPerPiece = 4096;
 
@@ -133,18 +129,16 @@ class Worker {
 
 int64_t LocalRunner::count_tasks(const BoundBatch& batch, int threads) {
   if (threads <= 1) return 1;
-  cost_before_.assign(1, 0);
+  costs_.clear();
   for (const Lookup& lookup : schedule_->lookups) {
     const KeyRange& range = batch.range_of(lookup.feature);
     const int64_t bags = batch.is_expanded(lookup.feature) ? batch.samples() : range.bags;
     const int64_t rows = lookup.pooling == Pooling::kNone ? std::max(range.ids, bags) : bags;
     const double cost = static_cast<double>(range.ids) * lookup.id_cost_ns +
                         static_cast<double>(rows) * lookup.row_cost_ns;
-    // Never zero, so that every lookup falls in some task.
-    cost_before_.push_back(cost_before_.back() + 1 + cost / lookup.stripe->replicas);
+    costs_.add(cost / lookup.stripe->replicas);
   }
-  return std::clamp<int64_t>(static_cast<int64_t>(cost_before_.back() / kLeastTaskNs), 1,
-                             int64_t{threads} * kTasksPerThread);
+  return costs_.count_tasks(threads);
 }
 
 int64_t LocalRunner::run(const BoundBatch& batch, std::span<const MutableTensorView> matrices,
@@ -157,23 +151,11 @@ int64_t LocalRunner::run(const BoundBatch& batch, std::span<const MutableTensorV
     return worker.finish();
   }
 
-  // The lookups lie end to end on a line of cost, which is cut into equal tasks. A cut inside a
-  // lookup divides its bags; both neighbours compute the same cut, so each bag runs exactly once.
-  const auto cut = [&](int64_t task) {
-    return cost_before_.back() * (static_cast<double>(task) / static_cast<double>(tasks));
-  };
-  const auto fraction = [&](size_t i, double cost) {
-    return std::clamp((cost - cost_before_[i]) / (cost_before_[i + 1] - cost_before_[i]), 0.0, 1.0);
-  };
   std::atomic<int64_t> bad_ids = 0;
   executor.parallel_for(tasks, [&](int64_t task) {
-    const double from = cut(task);
-    const double to = cut(task + 1);
     Worker worker(batch, matrices);
-    size_t i = std::ranges::upper_bound(cost_before_, from) - cost_before_.begin() - 1;
-    for (; i < lookups.size() && cost_before_[i] < to; ++i) {
-      worker.run(lookups[i], fraction(i, from), fraction(i, to));
-    }
+    costs_.for_each_part(task, tasks,
+                         [&](size_t i, double from, double to) { worker.run(lookups[i], from, to); });
     bad_ids += worker.finish();
   });
   return bad_ids;

@@ -1,15 +1,15 @@
 // Runs a schedule's lookups on this process's threads. Ids are read where the caller has them, and
-// results are written straight to their columns of the output. Since every rank's memory is at
-// hand, a row-wise table is summed in id order too, and gives exactly the unsharded result.
+// results are written straight to their columns of the output. A row-wise table whose shards are all at
+// hand is summed in id order too, and gives exactly the unsharded result.
 
 #pragma once
 
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "shardwright/core/executor.h"
 #include "shardwright/sharding/bound_batch.h"
+#include "shardwright/sharding/cost_line.h"
 #include "shardwright/sharding/schedule.h"
 
 namespace shardwright {
@@ -24,11 +24,11 @@ class LocalRunner {
               Executor& executor);
 
  private:
-  // Fills cost_before_, and returns how many tasks the batch is worth.
+  // Fills costs_, and returns how many tasks the batch is worth.
   int64_t count_tasks(const BoundBatch& batch, int threads);
 
   const Schedule* schedule_;
-  std::vector<double> cost_before_;  // Of the lookups before each one, and then of all.
+  CostLine costs_;
 };
 
 }  // namespace shardwright

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "shardwright/core/progress.h"
 #include "shardwright/core/weight_source.h"
 #include "shardwright/quant/resident_columns.h"
+#include "shardwright/quant/table_reader.h"
 
 namespace shardwright {
 
@@ -21,7 +23,7 @@ namespace shardwright {
 struct ResidentShard {
   Shard shard;
   ShardLayout layout;
-  std::byte* memory = nullptr;
+  std::byte* memory = nullptr;  // Null if another process holds it.
 
   // uint8 stored rows, by the table's own row numbers.
   MutableTensorView rows(int64_t begin, int64_t count) const;
@@ -36,6 +38,10 @@ struct Stripe {
   int64_t column_offset = 0;
   int replica = 0;
   int replicas = 1;
+  std::vector<int> ranks;  // Beside resident.segments.
+
+  // Whether this process holds all of its rows.
+  bool is_at_hand() const;
 };
 
 struct ResidentTable {
@@ -43,6 +49,9 @@ struct ResidentTable {
   bool has_remapping = false;
   std::vector<ResidentShard> shards;
   std::vector<Stripe> stripes;
+
+  // Empty if the feature has none, or this process holds no shard of the table.
+  std::span<const float> position_weights(size_t feature) const;
 };
 
 // A snapshot: it never changes once built, so any number of threads may read it.
@@ -57,6 +66,13 @@ class ResidentWeights {
   // if it is in float. Wrong shapes and too little memory are refused before anything is allocated.
   ResidentWeights(Model model, const Topology& topology, const Placement& placement,
                   const WeightSource& source, const LoadOptions& options);
+
+  // Room for the shards of one rank, to be filled before it is shared. `model` states its types.
+  ResidentWeights(Model model, const Topology& topology, const Placement& placement,
+                  const std::vector<bool>& has_remapping, int rank);
+  // Reads only the parts of tables that this process holds.
+  void fill(std::span<const TableReader> readers, const LoadOptions& options);
+
   ResidentWeights(const ResidentWeights&) = delete;
   ResidentWeights& operator=(const ResidentWeights&) = delete;
 
@@ -66,12 +82,16 @@ class ResidentWeights {
   const std::vector<int64_t>& rank_bytes() const { return rank_bytes_; }
 
  private:
-  void allocate(const Topology& topology, const Placement& placement);
+  void allocate(const Topology& topology, const Placement& placement,
+                const std::vector<bool>& has_remapping, std::optional<int> only_rank);
 
   Model model_;
   std::vector<int64_t> rank_bytes_;
   std::vector<Memory> arenas_;
   std::vector<ResidentTable> tables_;
 };
+
+// Throws ErrorKind::kUnavailable unless this machine has that much memory for shards.
+void require_host_memory(int64_t bytes);
 
 }  // namespace shardwright

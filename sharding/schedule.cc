@@ -22,21 +22,19 @@ class ScheduleBuilder {
     const TableConfig& config = *table.table.config;
     const size_t feature = feature_index(config.feature_names[output.feature]);
     const bool weighted = config.is_weighted && table.table.module->kind == ModuleKind::kPooled;
-    const std::span<const float> position_weights =
-        table.shards.front().position_weights(config, output.feature);
+    const int64_t positions = config.position_weight_count(output.feature);
     const bool is_first = !seen_[slot.output];
     seen_[slot.output] = true;
 
     schedule_.matrix_features[matrix].push_back(feature);
     if (is_first) {
       schedule_.demands.push_back(
-          {&table, feature, weighted,
-           position_weights.empty() ? kUnlimited : std::ssize(position_weights)});
+          {&table, slot.output, feature, weighted, positions == 0 ? kUnlimited : positions});
     }
     const int64_t value_bytes = element_bytes(schedule_.layout->dtype);
     for (const Stripe& stripe : table.stripes) {
+      if (!stripe.is_at_hand()) continue;
       const int64_t output_bytes = stripe.resident.columns * value_bytes;
-      const int64_t stored_bytes = row_bytes(config.type(), stripe.resident.columns);
       schedule_.lookups.push_back(
           {.stripe = &stripe,
            .feature = feature,
@@ -46,9 +44,9 @@ class ScheduleBuilder {
            .pooling = config.pooling,
            .uses_batch_weights = weighted,
            .counts_bad_ids = is_first && stripe.column_offset == 0,
-           .position_weights = position_weights,
-           .id_cost_ns = kIdNs + kIdNsPerRowByte * static_cast<float>(stored_bytes),
-           .row_cost_ns = kOutputRowNs + kOutputNsPerByte * static_cast<float>(output_bytes)});
+           .position_weights = table.position_weights(output.feature),
+           .id_cost_ns = id_cost_ns(stripe.resident),
+           .row_cost_ns = row_cost_ns(output_bytes)});
     }
   }
 
@@ -65,6 +63,14 @@ class ScheduleBuilder {
 };
 
 }  // namespace
+
+float id_cost_ns(const ResidentColumns& table) {
+  return kIdNs + kIdNsPerRowByte * static_cast<float>(row_bytes(table.type, table.columns));
+}
+
+float row_cost_ns(int64_t output_bytes) {
+  return kOutputRowNs + kOutputNsPerByte * static_cast<float>(output_bytes);
+}
 
 Schedule make_schedule(std::shared_ptr<const ResidentWeights> weights, OutputLayout layout) {
   Schedule schedule{std::move(weights), std::make_shared<const OutputLayout>(std::move(layout))};

@@ -32,6 +32,7 @@ struct Lookup {
 // What one output asks of a batch.
 struct Demand {
   const ResidentTable* table = nullptr;
+  size_t output = 0;   // In OutputLayout::outputs.
   size_t feature = 0;  // In Schedule::features.
   bool needs_weights = false;
   int64_t longest_bag = kUnlimited;
@@ -44,8 +45,12 @@ struct Schedule {
   std::vector<std::string_view> features;            // The keys that a batch must have.
   std::vector<Demand> demands;                       // In the layout's order, whatever the plan.
   std::vector<std::vector<size_t>> matrix_features;  // The feature of each slot of each matrix.
-  std::vector<Lookup> lookups;
+  std::vector<Lookup> lookups;  // In the stripes that are at hand.
 };
+
+// Rough, and only for sharing work among threads: reading one stored row, and writing one output row.
+float id_cost_ns(const ResidentColumns& table);
+float row_cost_ns(int64_t output_bytes);
 
 Schedule make_schedule(std::shared_ptr<const ResidentWeights> weights, OutputLayout layout);
 

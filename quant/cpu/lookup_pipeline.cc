@@ -45,6 +45,7 @@ int64_t resolve(const ResidentColumns& table, const TensorView& ids, const std::
   };
   const auto in_any_shard = [segments, stride](int64_t row, const std::byte*& at) {
     const RowSegment& segment = find_segment(segments, row);
+    if (segment.rows == nullptr) return false;
     at = segment.rows + (row - segment.first_row) * stride;
     return true;
   };

@@ -1,0 +1,172 @@
+#include "shardwright/sharding/group/load_rank.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <string>
+
+#include "shardwright/comm/round.h"
+#include "shardwright/comm/together.h"
+#include "shardwright/core/digest.h"
+#include "shardwright/core/error.h"
+#include "shardwright/core/plan_check.h"
+#include "shardwright/sharding/group/fingerprint.h"
+#include "shardwright/sharding/group/message.h"
+#include "shardwright/sharding/group/scatter_weights.h"
+
+namespace shardwright {
+namespace {
+
+// A rank may always use this much for others' requests, so that a small plan does not cut a larger
+// batch into crumbs.
+constexpr int64_t kLeastBufferBytes = int64_t{4} << 20;
+
+std::vector<int64_t> count_quotas(const Model& model, const Topology& topology,
+                                  const Placement& placement) {
+  const int askers = topology.serving == Serving::kPerRank ? topology.world_size : 1;
+  const int64_t fixed_bytes = sizeof(Question) + kAnswerAlignment;
+  std::vector<int64_t> quotas(topology.world_size, sizeof(MessageHead) + sizeof(int64_t));
+  const std::vector<TableRef> tables = list_tables(model);
+  for (size_t t = 0; t < tables.size(); ++t) {
+    const TableConfig& table = *tables[t].config;
+    // Replicas that only some ranks have are asked for, like any other shard.
+    const bool on_all_ranks = placement[t].sharding_type == ShardingType::kReplicated &&
+                              std::ssize(placement[t].shards) == topology.world_size;
+    for (const Shard& shard : on_all_ranks ? std::span<const Shard>() : placement[t].shards) {
+      const int64_t bytes =
+          shard_buffer_bytes(table, ShardingType::kTableWise, shard, topology, model.batch_size);
+      quotas[shard.rank] = saturating_add(
+          quotas[shard.rank], bytes / askers + std::ssize(table.feature_names) * fixed_bytes);
+    }
+  }
+  for (int64_t& quota : quotas) quota = std::max(quota, kLeastBufferBytes / askers);
+  return quotas;
+}
+
+void check_options(const GroupOptions& group, const Topology& topology) {
+  if (group.source_rank && (*group.source_rank < 0 || *group.source_rank >= topology.world_size)) {
+    refuse("the source rank is {}, but the ranks are 0 to {}", *group.source_rank,
+           topology.world_size - 1);
+  }
+  if (group.wire_dtype && !is_output_type(*group.wire_dtype)) {
+    refuse("the wire type is {}, but must be fp32, fp16 or bf16", *group.wire_dtype);
+  }
+  if (topology.compute_device != DeviceType::kCpu) {
+    fail(ErrorKind::kUnavailable,
+         "this build cannot look up on {}; a plan made for GPUs can be rehearsed on device cpu",
+         topology.compute_device);
+  }
+}
+
+uint64_t digest_options(const GroupOptions& group, const LoadedRank& loaded) {
+  Digest digest;
+  digest.add(loaded.topology.serving).add(loaded.topology.compute_device);
+  digest.add(group.source_rank.value_or(-1)).add(group.wire_dtype.value_or(ScalarType::kFloat32));
+  for (const int64_t quota : loaded.quotas) digest.add(quota);
+  return digest.value();
+}
+
+// What each entry of a fingerprint covers. An earlier difference would explain the later ones.
+constexpr std::array kFingerprintParts = {
+    "models", "plans",
+    "options (serving, device, source rank, wire type, or batch and buffer sizes)", "weights"};
+constexpr size_t kWeightsPart = 3;
+using Fingerprint = std::array<uint64_t, std::tuple_size_v<Note>>;
+
+// Returns the version.
+uint64_t agree(Round& round, const Fingerprint& own, std::optional<int> source_rank) {
+  const std::vector<Note> notes = round.confer(std::bit_cast<Note>(own));
+  Digest version;
+  for (size_t part = 0; part < kFingerprintParts.size(); ++part) {
+    const bool from_source = part == kWeightsPart && source_rank;
+    for (size_t rank = 1; rank < notes.size() && !from_source; ++rank) {
+      if (notes[rank][part] == notes[0][part]) continue;
+      refuse("ranks 0 and {} were given different {}; every rank needs the same", rank,
+             kFingerprintParts[part]);
+    }
+    version.add(notes[from_source ? *source_rank : 0][part]);
+  }
+  return version.value();
+}
+
+// The same for processes that draw on the same memory: one host, and not separate containers.
+std::string memory_pool_name() {
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  std::error_code unknown;
+  return host.data() + std::filesystem::read_symlink("/proc/self/ns/pid", unknown).string();
+}
+
+// Ranks that each fit a host might not together, and would find out by being killed.
+void require_room_for_neighbours(Round& round, std::span<const Footprint> footprints) {
+  const std::string own = memory_pool_name();
+  const std::vector<std::string> pools = round.gather_text(own);
+  int64_t bytes = 0;
+  for (size_t rank = 0; rank < pools.size(); ++rank) {
+    if (pools[rank] == own) bytes = saturating_add(bytes, footprints[rank].table_bytes);
+  }
+  round.confer(Note{}, complaint_of([&] { require_host_memory(bytes); }));
+}
+
+std::vector<bool> share_remappings(Round& round, std::span<const TableReader> readers, int source,
+                                   int rank) {
+  std::string marks;
+  for (const TableReader& reader : rank == source ? readers : readers.first(0)) {
+    marks += static_cast<char>(reader.has_remapping());
+  }
+  marks = round.gather_text(marks)[source];
+  return {marks.begin(), marks.end()};
+}
+
+}  // namespace
+
+LoadedRank load_rank(Model model, Topology topology, const ShardingPlan& plan,
+                     const WeightSource& source, const RuntimeOptions& options) {
+  const GroupOptions& group = options.group;
+  Communicator& communicator = *group.communicator;
+  LoadedRank loaded;
+  Placement placement;
+  std::vector<TableReader> readers;
+  Fingerprint fingerprint = {};
+  together(communicator, "load", [&](const GiveUpCheck& /*check*/) {
+    model = complete_model(std::move(model));
+    loaded.topology = topology_for_plan(topology_for_group(std::move(topology), group), plan);
+    placement = place_plan(model, loaded.topology, plan);
+    check_options(group, loaded.topology);
+    if (group.reads_weights()) readers = open_tables(model, source);
+    state_data_types(model);
+    loaded.quotas = count_quotas(model, loaded.topology, placement);
+    fingerprint = {digest_model(model), digest_plan(placement, loaded.topology),
+                   digest_options(group, loaded), digest_weights(source, readers)};
+  });
+
+  std::vector<bool> has_remapping;
+  {
+    Round round(communicator, "load");
+    loaded.version = agree(round, fingerprint, group.source_rank);
+    require_room_for_neighbours(round, rank_footprints(model, loaded.topology, placement));
+    has_remapping =
+        share_remappings(round, readers, group.source_rank.value_or(0), communicator.rank());
+  }
+
+  std::shared_ptr<ResidentWeights> weights;
+  together(communicator, "load", [&](const GiveUpCheck& check) {
+    weights = std::make_shared<ResidentWeights>(model, loaded.topology, placement, has_remapping,
+                                                communicator.rank());
+    if (group.source_rank) return;
+    weights->fill(readers, {*options.executor, [&](int64_t done, int64_t total) {
+                              check();
+                              if (options.load_progress) options.load_progress(done, total);
+                            }});
+  });
+  if (group.source_rank) {
+    scatter_weights(communicator, *group.source_rank, readers, *weights,
+                    {*options.executor, options.load_progress});
+  }
+  loaded.weights = std::move(weights);
+  return loaded;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,196 @@
+#include "shardwright/sharding/group/scatter_weights.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "shardwright/comm/round.h"
+#include "shardwright/quant/row_codec.h"
+#include "shardwright/sharding/group/rank_buffers.h"
+
+namespace shardwright {
+namespace {
+
+// A parcel is what one thread reads at once, and a step what one exchange carries. Sizes follow
+// from the model alone, so that every rank knows them.
+constexpr int64_t kParcelFloatBytes = int64_t{512} << 10;
+constexpr int64_t kStepBytes = int64_t{8} << 20;
+constexpr size_t kStepParcels = 64;
+
+enum class Cargo { kRows, kRemapping, kPositionWeights };
+
+// A parcel's bytes for one shard.
+struct Delivery {
+  const ResidentShard* shard = nullptr;
+  int64_t first = 0;  // Rows, or entries.
+  int64_t count = 0;
+  int64_t shard_offset = 0;
+  int64_t bytes = 0;
+  int64_t message_offset = 0;
+};
+
+struct Parcel {
+  size_t table = 0;
+  Cargo cargo = Cargo::kRows;
+  int64_t first = 0;  // For position weights, the feature.
+  int64_t count = 0;
+  std::vector<Delivery> deliveries;
+};
+
+Delivery deliver(const Parcel& parcel, const TableConfig& config, const ResidentShard& part) {
+  Delivery to{&part, parcel.first, parcel.count};
+  if (parcel.cargo == Cargo::kRows) {
+    const int64_t end = std::min(parcel.first + parcel.count, part.shard.row_offset + part.shard.rows);
+    to.first = std::max(parcel.first, part.shard.row_offset);
+    to.count = std::max<int64_t>(end - to.first, 0);
+    to.shard_offset = (to.first - part.shard.row_offset) * part.layout.row_stride_bytes;
+    to.bytes = to.count * part.layout.row_stride_bytes;
+  } else if (parcel.cargo == Cargo::kRemapping) {
+    const int64_t entry_bytes = element_bytes(remapping_type(config));
+    to.shard_offset = part.layout.remapping_offset + parcel.first * entry_bytes;
+    to.bytes = parcel.count * entry_bytes;
+  } else {
+    constexpr int64_t kBytes = sizeof(float);
+    to.shard_offset = part.layout.position_weights_offset;
+    for (int64_t f = 0; f < parcel.first; ++f) to.shard_offset += config.position_weight_count(f) * kBytes;
+    to.bytes = parcel.count * kBytes;
+  }
+  return to;
+}
+
+class Scatter {
+ public:
+  Scatter(Communicator& communicator, int source, std::span<const TableReader> readers,
+          const ResidentWeights& weights, const ResidentWeights::LoadOptions& options)
+      : communicator_(communicator),
+        round_(communicator, "load"),
+        source_(source),
+        readers_(readers),
+        tables_(weights.tables()),
+        executor_(options.executor),
+        progress_(options.progress, count_rows(weights)),
+        message_bytes_(communicator.world_size()) {}
+
+  void run() {
+    for (size_t t = 0; t < tables_.size(); ++t) {
+      const TableConfig& config = *tables_[t].table.config;
+      add_all(t, Cargo::kRows, config.rows(),
+              ceil_div(kParcelFloatBytes, config.embedding_dim * int64_t{sizeof(float)}));
+      if (tables_[t].has_remapping) {
+        add_all(t, Cargo::kRemapping, config.num_embeddings, TableReader::kRemappingChunk);
+      }
+      for (int64_t f = 0; f < std::ssize(config.max_feature_lengths); ++f) {
+        add({t, Cargo::kPositionWeights, f, config.position_weight_count(f)});
+      }
+    }
+    send_step();
+  }
+
+ private:
+  static int64_t count_rows(const ResidentWeights& weights) {
+    int64_t rows = 0;
+    for (const ResidentTable& table : weights.tables()) rows += table.table.config->rows();
+    return rows;
+  }
+
+  void add_all(size_t table, Cargo cargo, int64_t total, int64_t each) {
+    for (int64_t first = 0; first < total; first += each) {
+      add({table, cargo, first, std::min(each, total - first)});
+    }
+  }
+
+  void add(Parcel parcel) {
+    const ResidentTable& table = tables_[parcel.table];
+    for (const ResidentShard& part : table.shards) {
+      Delivery to = deliver(parcel, *table.table.config, part);
+      if (to.bytes == 0) continue;
+      to.message_offset = message_bytes_[part.shard.rank];
+      if (part.shard.rank != source_) message_bytes_[part.shard.rank] += to.bytes;
+      step_bytes_ += to.bytes;
+      parcel.deliveries.push_back(to);
+    }
+    if (!parcel.deliveries.empty()) step_.push_back(std::move(parcel));
+    if (step_bytes_ >= kStepBytes || step_.size() == kStepParcels) send_step();
+  }
+
+  std::byte* place_of(const Delivery& to) const {
+    const int rank = to.shard->shard.rank;
+    return rank == source_ ? to.shard->memory + to.shard_offset
+                           : messages_[rank].data() + to.message_offset;
+  }
+
+  void pack(const Parcel& parcel) const {
+    const TableReader& reader = readers_[parcel.table];
+    if (parcel.cargo == Cargo::kRows) {
+      const Tensor rows = reader.read_rows(parcel.first, parcel.count);
+      for (const Delivery& to : parcel.deliveries) {
+        const Shard& shard = to.shard->shard;
+        std::memset(place_of(to), 0, to.bytes);  // Padding travels too.
+        copy_columns({reader.table().config->type(), shard.column_offset, 0, shard.columns},
+                     rows.view.slice_rows(to.first - parcel.first, to.count),
+                     MutableTensorView::matrix(place_of(to), ScalarType::kUInt8, to.count,
+                                               to.shard->layout.row_stride_bytes));
+      }
+      return;
+    }
+    const auto to_all = [&](const void* data) {
+      for (const Delivery& to : parcel.deliveries) std::memcpy(place_of(to), data, to.bytes);
+    };
+    if (parcel.cargo == Cargo::kRemapping) {
+      to_all(reader.read_remapping(parcel.first, parcel.count).view.data);
+    } else {
+      to_all(reader.read_position_weights(parcel.first).data());
+    }
+  }
+
+  void send_step() {
+    const int rank = communicator_.rank();
+    const size_t ranks = message_bytes_.size();
+    const bool is_source = rank == source_;
+    round_.confer(Note{}, complaint_of([&] {
+                    messages_.lay_out(ranks, [&](size_t r) {
+                      return is_source || r == static_cast<size_t>(rank) ? message_bytes_[r] : 0;
+                    });
+                    if (!is_source) return;
+                    executor_.parallel_for(std::ssize(step_), [&](int64_t i) { pack(step_[i]); });
+                  }));
+    std::vector<Bytes> send(ranks);
+    std::vector<MutableBytes> receive(ranks);
+    for (size_t r = 0; r < ranks && is_source; ++r) send[r] = messages_[r];
+    receive[source_] = messages_[rank];
+    round_.exchange("weights", send, receive);
+
+    for (const Parcel& parcel : step_) {
+      for (const Delivery& to : parcel.deliveries) {
+        if (is_source || to.shard->shard.rank != rank) continue;
+        std::memcpy(to.shard->memory + to.shard_offset, place_of(to), to.bytes);
+      }
+      if (parcel.cargo == Cargo::kRows) progress_.add(parcel.count);
+    }
+    step_.clear();
+    step_bytes_ = 0;
+    std::ranges::fill(message_bytes_, 0);
+  }
+
+  Communicator& communicator_;
+  Round round_;
+  const int source_;
+  const std::span<const TableReader> readers_;
+  const std::vector<ResidentTable>& tables_;
+  Executor& executor_;
+  ProgressCounter progress_;
+
+  std::vector<Parcel> step_;
+  int64_t step_bytes_ = 0;
+  std::vector<int64_t> message_bytes_;  // By rank.
+  RankBuffers messages_;
+};
+
+}  // namespace
+
+void scatter_weights(Communicator& communicator, int source, std::span<const TableReader> readers,
+                     ResidentWeights& weights, const ResidentWeights::LoadOptions& options) {
+  Scatter(communicator, source, readers, weights, options).run();
+}
+
+}  // namespace shardwright
