@@ -18,6 +18,7 @@ sw_library(
         exclude = [
             "flag_set.cc",
             "main.cc",
+            "rank_main.cc",
         ],
     ),
     hdrs = glob(
@@ -27,6 +28,7 @@ sw_library(
     copts = ["-O1"],
     deps = [
         ":flag_set",
+        "//comm",
         "//core",
         "//formats",
         "//inference",
@@ -40,9 +42,17 @@ sw_library(
 sw_binary(
     name = "shardwright",
     srcs = ["main.cc"],
+    data = [":shardwright-rank"],
+    visibility = ["//visibility:public"],
+    deps = [":commands"],
+)
+
+sw_binary(
+    name = "shardwright-rank",
+    srcs = ["rank_main.cc"],
     visibility = ["//visibility:public"],
     deps = [
         ":commands",
-        "//core",
+        "//comm/c10d",
     ],
 )

@@ -1,10 +1,13 @@
+#include <algorithm>
+#include <cmath>
 #include <fstream>
 
 #include <fmt/format.h>
 
-#include "shardwright/cli/command.h"
 #include "shardwright/cli/latency.h"
-#include "shardwright/cli/workload.h"
+#include "shardwright/cli/serving_command.h"
+#include "shardwright/core/footprint.h"
+#include "shardwright/core/plan_check.h"
 #include "shardwright/core/random.h"
 #include "shardwright/formats/batch_file.h"
 #include "shardwright/inference/random_batch.h"
@@ -32,17 +35,48 @@ int64_t size_of(const Outputs& outputs) {
   return bytes;
 }
 
-// getrusage() would report the peak of the process that started this one, if that was higher.
-int64_t peak_memory_bytes() {
+// A size from /proc/self/status. getrusage() would report the peak of the process that started this
+// one, if that was higher.
+int64_t memory_bytes(std::string_view field) {
   std::ifstream status("/proc/self/status");
   int64_t kib = 0;
   for (std::string word; status >> word && kib == 0;) {
-    if (word == "VmHWM:") status >> kib;
+    if (word == field) status >> kib;
   }
   return kib * 1024;
 }
 
-class BenchCommand final : public Command {
+// What each process reports.
+enum RankFigure { kIdleBytes, kPeakBytes, kPlannedBytes, kBatchBytes, kMedianNs };
+using RankFigures = std::vector<std::vector<int64_t>>;
+
+void write_processes(const RankFigures& ranks, JsonWriter& json) {
+  json.key("processes").begin_array();
+  for (const std::vector<int64_t>& rank : ranks) {
+    json.begin_object(JsonLayout::kOneLine).field("idle_memory_bytes", rank[kIdleBytes]);
+    json.field("peak_memory_bytes", rank[kPeakBytes]).field("planned_bytes", rank[kPlannedBytes]);
+    json.field("batch_bytes", rank[kBatchBytes]);
+    json.field("p50_us", static_cast<double>(rank[kMedianNs]) / 1000).end();
+  }
+  json.end();
+}
+
+void print_processes(const RankFigures& ranks) {
+  for (size_t r = 0; r < ranks.size(); ++r) {
+    fmt::print("Rank {:<6} peak {} above idle, for {} planned and {} of batches
+", r,
+               format_bytes(ranks[r][kPeakBytes] - ranks[r][kIdleBytes]),
+               format_bytes(ranks[r][kPlannedBytes]), format_bytes(ranks[r][kBatchBytes]));
+  }
+}
+
+int64_t planned_bytes(const ShardResult& sharded, int rank) {
+  const Model& model = sharded.model.model();
+  const Topology& topology = sharded.model.topology();
+  return rank_footprints(model, topology, place_plan(model, topology, sharded.plan))[rank].total_bytes();
+}
+
+class BenchCommand final : public ServingCommand {
  public:
   void declare(FlagSet& flags) override {
     inputs_.declare_weights(flags);
@@ -57,19 +91,34 @@ class BenchCommand final : public Command {
     flags.add({"--instruction-set", "NAME", "AVX3, AVX2 or SSE2. Default: this CPU's best"},
               force_instruction_set);
     inputs_.declare_max_rows(flags);
-    shared_.declare(flags);
+    declare_common(flags);
   }
 
   int run() override {
-    Workload workload = Workload::open(shared_, inputs_);
-    const std::shared_ptr<Executor> executor = make_thread_pool(shared_.runtime.threads);
+    const int64_t idle_bytes = memory_bytes("VmRSS:");
+    Workload workload = open_workload();
+    const std::shared_ptr<Executor> executor = make_thread_pool(workload.options.runtime.threads);
     workload.options.runtime.executor = executor;
-    const std::vector<Batch> batches = make_batches(workload.model);
+    const bool one_each = batch_paths_.empty() || std::ranges::all_of(batch_paths_, Ranks::is_per_rank);
+    std::vector<Batch> batches;
+    ranks_.together("bench", [&] {
+      if (ranks_.has_batch(workload.options.topology.serving, one_each)) batches = make_batches(workload);
+    });
     const ShardResult sharded = workload.shard();
-    const Latency latency = time_forward(sharded.model, batches, timing_);
-    const int64_t output_bytes = size_of(sharded.model.forward(batches.front()));
+    Latency latency;
+    int64_t output_bytes = 0;
+    ranks_.look_up(sharded.model, [&] {
+      if (batches.empty()) return;
+      latency = time_forward(sharded.model, batches, timing_, ranks_);
+      output_bytes = size_of(sharded.model.forward(batches.front()));
+    });
     int64_t batch_bytes = 0;
     for (const Batch& batch : batches) batch_bytes += size_of(batch);
+    const int64_t peak_bytes = memory_bytes("VmHWM:");
+    const RankFigures processes =
+        ranks_.gather({idle_bytes, peak_bytes, planned_bytes(sharded, ranks_.rank()), batch_bytes,
+                       std::llround(latency.p50_us * 1000)});
+    if (ranks_.rank() != 0) return kExitSuccess;
 
     if (shared_.json) {
       JsonWriter json;
@@ -79,7 +128,8 @@ class BenchCommand final : public Command {
       json.field("instruction_set", active_instruction_set()).field("batches", batches.size());
       write_latency(latency, json);
       json.field("batch_bytes", batch_bytes).field("output_bytes", output_bytes);
-      fmt::print("{}", json.field("peak_memory_bytes", peak_memory_bytes()).end().finish());
+      if (ranks_.in_group()) write_processes(processes, json);
+      fmt::print("{}", json.field("peak_memory_bytes", peak_bytes).end().finish());
       return kExitSuccess;
     }
     fmt::print("Sharded     {}\n", describe_sharding(sharded));
@@ -89,31 +139,33 @@ class BenchCommand final : public Command {
     fmt::print("Throughput  {:.0f} samples/s, {:.1f} million ids/s\n", latency.samples_per_second,
                latency.ids_per_second / 1e6);
     fmt::print("Memory      peak {}, with {} of batches and {} of output\n",
-               format_bytes(peak_memory_bytes()), format_bytes(batch_bytes),
+               format_bytes(peak_bytes), format_bytes(batch_bytes),
                format_bytes(output_bytes));
+    if (ranks_.in_group()) print_processes(processes);
     return kExitSuccess;
   }
 
  private:
-  std::vector<Batch> make_batches(const Model& model) const {
+  std::vector<Batch> make_batches(const Workload& workload) const {
     std::vector<Batch> batches;
     batches.reserve(batch_paths_.size());
-    for (const std::string& path : batch_paths_) batches.push_back(read_batch(path));
+    for (const std::string& path : batch_paths_) batches.push_back(read_batch(ranks_.own_path(path)));
     if (!batches.empty()) return batches;
     const int64_t most =
         timing_.calls ? saturating_add(*timing_.calls, timing_.warmup_calls) : 20'000;
-    Random seeds(shared_.seed);
+    const bool shared = workload.options.topology.serving == Serving::kSameBatch;
+    Random seeds(static_cast<uint64_t>(shared_.seed) + (shared ? 0 : ranks_.rank()));
     for (int64_t bytes = 0;
          std::ssize(batches) < most && (bytes < kRandomBatchBytes || batches.size() < 2);) {
-      bytes += size_of(batches.emplace_back(make_random_batch(model, {seeds.bits()})));
+      bytes += size_of(batches.emplace_back(make_random_batch(workload.model, {seeds.bits()})));
     }
+    if (ranks_.rank() == 0) {
     fmt::print(stderr, "No --input: using random batches ({}, seed {}) with Zipf ids.\n",
                batches.size(), shared_.seed);
+    }
     return batches;
   }
 
-  SharedFlags shared_;
-  WorkloadFlags inputs_;
   std::vector<std::string> batch_paths_;
   TimingOptions timing_;
 };

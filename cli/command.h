@@ -1,4 +1,4 @@
-// What a subcommand is. Each lives in a file of its own, and is listed in main.cc.
+// What a subcommand is. Each lives in a file of its own, and is listed in program.cc.
 
 #pragma once
 
@@ -20,7 +20,7 @@ class Command {
   // Binds the command's flags to its own fields.
   virtual void declare(FlagSet& flags) = 0;
 
-  // Returns the exit code, or throws an Error for main() to report.
+  // Returns the exit code, or throws an Error for run_program() to report.
   virtual int run() = 0;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <vector>
 
 #include <fmt/format.h>
@@ -22,16 +23,24 @@ std::string format_time(double us) {
 }  // namespace
 
 Latency time_forward(const ShardedModel& model, std::span<const Batch> batches,
-                     const TimingOptions& options) {
+                     TimingOptions options, const Ranks& ranks) {
   using Clock = std::chrono::steady_clock;
   std::vector<int64_t> batch_samples;
   for (const Batch& batch : batches) batch_samples.push_back(measure_batch(batch).samples);
   ProgressLine line("Timing");
-  const ProgressCallback progress = line.callback();
+  const ProgressCallback progress = ranks.rank() == 0 ? line.callback() : nullptr;
 
   size_t next = 0;
   for (int64_t i = 0; i < options.warmup_calls; ++i)
     model.forward(batches[next++ % batches.size()]);
+
+  // Ranks that share their batches must make equally many calls, so rank 0's clock decides.
+  if (!options.calls && ranks.in_group() && model.topology().serving == Serving::kSameBatch) {
+    const Clock::time_point start = Clock::now();
+    for (int64_t i = 0; i < kFewestCalls; ++i) model.forward(batches[next++ % batches.size()]);
+    const double each = std::chrono::duration<double>(Clock::now() - start).count() / kFewestCalls;
+    options.calls = ranks.gather({std::max<int64_t>(std::llround(options.seconds / each), kFewestCalls)})[0][0];
+  }
 
   std::vector<double> times_us;
   double total_us = 0;

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "shardwright/cli/ranks.h"
 #include "shardwright/formats/json_writer.h"
 #include "shardwright/sharding/sharded_model.h"
 
@@ -32,7 +33,7 @@ struct Latency {
 // Calls go through `batches` in order, round and round. Each is timed from the call until its
 // output has been dropped, so bounds checks and the output's memory are included.
 Latency time_forward(const ShardedModel& model, std::span<const Batch> batches,
-                     const TimingOptions& options);
+                     TimingOptions options, const Ranks& ranks);
 
 // "p50 120 us, p90 131 us, p99 1.20 ms, max 2.01 ms, over 8000 calls".
 std::string describe_latency(const Latency& latency);

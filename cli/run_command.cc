@@ -2,8 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "shardwright/cli/command.h"
-#include "shardwright/cli/workload.h"
+#include "shardwright/cli/serving_command.h"
 #include "shardwright/core/batch_shape.h"
 #include "shardwright/formats/batch_file.h"
 #include "shardwright/formats/outputs_file.h"
@@ -52,7 +51,7 @@ void write_output(const NamedOutput& output, bool with_values, JsonWriter& json)
   json.end();
 }
 
-class RunCommand final : public Command {
+class RunCommand final : public ServingCommand {
  public:
   void declare(FlagSet& flags) override {
     inputs_.declare_weights(flags);
@@ -64,33 +63,59 @@ class RunCommand final : public Command {
                false, true},
               [this](const std::string& text) { spec_.groups.push_back(parse_group(text)); });
     flags.add_switch("--unexpanded", unexpanded_, "A row for each bag, ignoring inverse_indices");
-    shared_.declare(flags);
+    declare_common(flags);
   }
 
   int run() override {
-    if (output_) {
-      shared_.protect_inputs(*output_, {inputs_.weights_path, inputs_.plan_path, batch_path_});
+    const Workload workload = open_workload();
+    const bool one_each = Ranks::is_per_rank(batch_path_);
+    const bool has_batch = ranks_.has_batch(workload.options.topology.serving, one_each);
+    const bool leads = ranks_.rank() == 0;
+    std::optional<std::string> own_output;
+    if (output_ && has_batch && (leads || Ranks::is_per_rank(*output_))) {
+      own_output = ranks_.own_path(*output_);
     }
-    // All that can be refused is, before the long load.
-    const Workload workload = Workload::open(shared_, inputs_);
-    const Batch batch = read_batch(batch_path_);
-    measure_batch(batch);
     spec_.expand = !unexpanded_;
-    lay_out_outputs(workload.model, spec_, ScalarType::kFloat32);
-    if (output_) {
-      for (const auto& path : workload.file->paths()) require_different_files(*output_, path);
-      const OutputFile writable(*output_);
-    }
+    Batch batch;
+    // All that can be refused is, before the long load.
+    ranks_.together("run", [&] {
+      if (ranks_.in_group() && one_each && !(output_ && Ranks::is_per_rank(*output_))) {
+        refuse("--input has {{rank}} in it, so -o is needed, with {{rank}} in it too");
+      }
+      if (own_output) check_output(*own_output, workload);
+      if (has_batch) measure_batch(batch = read_batch(ranks_.own_path(batch_path_)));
+      lay_out_outputs(workload.model, spec_, ScalarType::kFloat32);
+    });
 
     const ShardResult sharded = workload.shard();
-    const Outputs outputs = sharded.model.select(spec_).forward(batch);
-    const std::vector<NamedOutput> named = spec_.groups.empty() ? outputs.named() : groups(outputs);
-    if (output_) write_outputs(*output_, named);
-    report(sharded, named, outputs.skipped_ids);
+    Outputs outputs;
+    std::vector<NamedOutput> named;
+    ranks_.look_up(sharded.model, [&] {
+      if (!has_batch) return;
+      outputs = sharded.model.select(spec_).forward(batch);
+      named = spec_.groups.empty() ? outputs.named() : groups(outputs);
+    });
+    ranks_.together("run", [&] {
+      if (own_output) write_outputs(*own_output, named);
+    });
+    int64_t skipped_ids = outputs.skipped_ids;
+    if (workload.options.topology.serving != Serving::kSameBatch) {
+      skipped_ids = 0;
+      for (const auto& rank : ranks_.gather({outputs.skipped_ids})) skipped_ids += rank[0];
+    }
+    if (leads) report(sharded, named, skipped_ids);
     return kExitSuccess;
   }
 
  private:
+  void check_output(const std::string& path, const Workload& workload) const {
+    shared_.protect_inputs(path, {inputs_.weights_path, inputs_.plan_path, ranks_.own_path(batch_path_)});
+    if (workload.file != nullptr) {
+      for (const auto& weights : workload.file->paths()) require_different_files(path, weights);
+    }
+    const OutputFile writable(path);
+  }
+
   static OutputGroup parse_group(const std::string& text) {
     size_t start = text.find('=');
     if (start == 0 || start == std::string::npos) {
@@ -132,8 +157,6 @@ class RunCommand final : public Command {
                printable(*output_));
   }
 
-  SharedFlags shared_;
-  WorkloadFlags inputs_;
   std::string batch_path_;
   std::optional<std::string> output_;
   OutputSpec spec_;

@@ -19,7 +19,9 @@ std::vector<int64_t> parse_sizes(const std::string& text) {
   return sizes;
 }
 
-ScalarType parse_output_dtype(const std::string& text) {
+}  // namespace
+
+ScalarType parse_float_type(const std::string& text) {
   for (const auto& [name, type] :
        {std::pair{"float32", ScalarType::kFloat32}, std::pair{"float16", ScalarType::kFloat16},
         std::pair{"bfloat16", ScalarType::kBFloat16}}) {
@@ -27,8 +29,6 @@ ScalarType parse_output_dtype(const std::string& text) {
   }
   refuse("{} is not one of fp32, fp16, bf16", in_quotes(text));
 }
-
-}  // namespace
 
 void SharedFlags::declare(FlagSet& flags) {
   flags.add_text({"CONFIG", "FILE", "A model config, or a checkpoint that `quantize` wrote", true},
@@ -47,7 +47,7 @@ void SharedFlags::declare(FlagSet& flags) {
   flags.add_enum<Serving>({"--serving", "WAY", "What to plan for: " + allowed_words<Serving>()},
                           serving);
   flags.add({"--output-dtype", "TYPE", "fp32, fp16 or bf16"},
-            [this](const std::string& text) { output_dtype = parse_output_dtype(text); });
+            [this](const std::string& text) { output_dtype = parse_float_type(text); });
   flags.add_whole({"--batch-size", "N", "Samples per batch"}, batch_size, int64_t{1},
                   kMaxBatchSize);
 

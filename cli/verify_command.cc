@@ -1,9 +1,11 @@
+#include <algorithm>
+#include <bit>
+
 #include <fmt/format.h>
 
-#include "shardwright/cli/command.h"
 #include "shardwright/cli/latency.h"
 #include "shardwright/cli/progress_line.h"
-#include "shardwright/cli/workload.h"
+#include "shardwright/cli/serving_command.h"
 #include "shardwright/formats/batch_file.h"
 #include "shardwright/inference/random_batch.h"
 #include "shardwright/inference/verify.h"
@@ -11,28 +13,55 @@
 namespace shardwright::cli {
 namespace {
 
-class VerifyCommand final : public Command {
+class VerifyCommand final : public ServingCommand {
  public:
   void declare(FlagSet& flags) override {
     inputs_.declare_weights(flags);
     inputs_.declare_plan(flags);
     flags.add_text({"--input", "FILE", "The batch. Default: a random one"}, batch_path_);
     inputs_.declare_max_rows(flags);
-    shared_.declare(flags);
+    declare_common(flags);
   }
 
   int run() override {
-    const Workload workload = Workload::open(shared_, inputs_);
-    const Batch batch = batch_path_ ? read_batch(*batch_path_) : random_batch(workload.model);
-    const int64_t samples = measure_batch(batch).samples;
+    if (ranks_.group.wire_dtype) refuse("--wire-dtype waives what `verify` checks; try it with `run`");
+    const Workload workload = open_workload();
+    const Serving serving = workload.options.topology.serving;
+    // Only a rank that has the weights can compare.
+    const int holder = ranks_.group.source_rank.value_or(0);
+    const bool one_each = !ranks_.group.source_rank && (!batch_path_ || Ranks::is_per_rank(*batch_path_));
+    const bool has_batch = ranks_.has_batch(serving, one_each, holder);
+    const bool leads = ranks_.rank() == holder;
+    Batch batch;
+    int64_t samples = 0;
+    ranks_.together("verify", [&] {
+      if (!has_batch) return;
+      batch = batch_path_ ? read_batch(ranks_.own_path(*batch_path_)) : random_batch(workload, leads);
+      samples = measure_batch(batch).samples;
+    });
+
     const ShardResult sharded = workload.shard();
-    const Outputs outputs = sharded.model.forward(batch);
-    const Comparison comparison = compare(workload, batch, outputs);
-    const Latency latency = time_forward(sharded.model, {&batch, 1}, {.seconds = 0.2});
+    Outputs outputs;
+    Latency latency;
+    ranks_.look_up(sharded.model, [&] {
+      if (!has_batch) return;
+      outputs = sharded.model.forward(batch);
+      latency = time_forward(sharded.model, {&batch, 1}, {.seconds = 0.2}, ranks_);
+    });
     // In one process every plan sums in id order, so nothing short of identity will do.
+    const std::vector<bool> reordered =
+        ranks_.in_group() ? reordered_tables(workload.model, sharded.plan) : std::vector<bool>();
+    Comparison own;
+    ranks_.together("verify", [&] {
+      if (!has_batch || !ranks_.group.reads_weights()) return;
+      ProgressLine progress("Comparing");
+      own = compare_with_reference(workload.model, *workload.weights, batch, outputs.named(),
+                                   leads ? progress.callback() : nullptr, reordered);
+    });
+    const Comparison comparison = add_up(own);
     const bool passed = comparison.not_identical == 0 && comparison.out_of_bound == 0;
 
-    if (shared_.json) {
+    if (leads && shared_.json) {
       JsonWriter json;
       json.begin_object().field("version", kFormatVersion).field("passed", passed);
       write_sharding(sharded, json);
@@ -43,7 +72,7 @@ class VerifyCommand final : public Command {
       json.field("largest_error", comparison.largest_error);
       write_latency(latency, json);
       fmt::print("{}", json.end().finish());
-    } else {
+    } else if (leads) {
       fmt::print("Sharded  {}\n", describe_sharding(sharded));
       fmt::print("Batch    {}, {}{}\n", counted(samples, "sample"),
                  counted(batch.values.rows(), "id"),
@@ -51,31 +80,40 @@ class VerifyCommand final : public Command {
       fmt::print("Latency  {} of this batch\n", describe_latency(latency));
       if (passed) {
         fmt::print(
-            "OK       all {} values equal the unsharded reference bit for bit; at most {:.2g} "
-            "from float64\n",
-            comparison.values, comparison.largest_error);
+            "OK       all {} values equal the unsharded reference bit for bit{}; at most {:.2g} "
+            "from float64
+",
+            comparison.values,
+            std::ranges::count(reordered, true) > 0 ? ", or within rounding if row-wise" : "",
+            comparison.largest_error);
       }
     }
-    if (passed) return kExitSuccess;
-    fail(ErrorKind::kInternal, "{} of {} values differ from the reference, {} beyond rounding: {}",
-         comparison.not_identical, comparison.values, comparison.out_of_bound,
-         comparison.first_fault);
+    ranks_.together("verify", [&] {
+      if (own.not_identical == 0 && own.out_of_bound == 0) return;
+      fail(ErrorKind::kInternal, "{} of {} values differ from the reference, {} beyond rounding: {}",
+           own.not_identical, own.values, own.out_of_bound, own.first_fault);
+    });
+    return kExitSuccess;
   }
 
  private:
-  Batch random_batch(const Model& model) const {
-    fmt::print(stderr, "No --input: using a random batch (seed {}).\n", shared_.seed);
-    return make_random_batch(model, {static_cast<uint64_t>(shared_.seed), /*vary_lengths=*/true});
+  Batch random_batch(const Workload& workload, bool leads) const {
+    if (leads) fmt::print(stderr, "No --input: using a random batch (seed {}).
+", shared_.seed);
+    const bool shared = workload.options.topology.serving == Serving::kSameBatch;
+    const uint64_t seed = static_cast<uint64_t>(shared_.seed) + (shared ? 0 : ranks_.rank());
+    return make_random_batch(workload.model, {seed, /*vary_lengths=*/true});
   }
 
-  static Comparison compare(const Workload& workload, const Batch& batch, const Outputs& outputs) {
-    ProgressLine progress("Comparing");
-    return compare_with_reference(workload.model, *workload.weights, batch, outputs.named(),
-                                  progress.callback());
+  Comparison add_up(const Comparison& own) const {
+    Comparison total;
+    for (const auto& rank : ranks_.gather({own.values, own.not_identical, own.out_of_bound,
+                                           std::bit_cast<int64_t>(own.largest_error)})) {
+      total += {rank[0], rank[1], rank[2], std::bit_cast<double>(rank[3])};
+    }
+    return total;
   }
 
-  SharedFlags shared_;
-  WorkloadFlags inputs_;
   std::optional<std::string> batch_path_;
 };
 

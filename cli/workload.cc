@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "shardwright/cli/progress_line.h"
+#include "shardwright/comm/communicator.h"
 #include "shardwright/core/plan_check.h"
 #include "shardwright/formats/plan_json.h"
 #include "shardwright/inference/checkpoint.h"
@@ -75,11 +76,14 @@ void WorkloadFlags::declare_max_rows(FlagSet& flags) {
                   max_rows, int64_t{1});
 }
 
-Workload Workload::open(const SharedFlags& shared, const WorkloadFlags& flags) {
-  Config config = shared.read_config();
+Workload Workload::without_weights(Config config, const SharedFlags& shared, const WorkloadFlags& flags) {
   Workload workload{std::move(config.model), {config.topology, {}, shared.planner, shared.runtime}};
   if (flags.plan_path) workload.options.sharding_plan = read_plan(*flags.plan_path);
+  return workload;
+}
 
+Workload Workload::open(const SharedFlags& shared, const WorkloadFlags& flags) {
+  Workload workload = without_weights(shared.read_config(), shared, flags);
   if (flags.weights_path || is_safetensors(shared.config_path)) {
     if (flags.max_rows) refuse("--max-rows shrinks random weights; it cannot go with a checkpoint");
     const auto file =
@@ -94,8 +98,10 @@ Workload Workload::open(const SharedFlags& shared, const WorkloadFlags& flags) {
            printable(shared.config_path));
   }
   if (flags.max_rows) shrink(workload, *flags.max_rows);
+  if (!flags.quiet) {
   fmt::print(stderr, "No --weights: using random weights (seed {}){}.\n", shared.seed,
              flags.max_rows ? fmt::format(", at most {} rows a table", *flags.max_rows) : "");
+  }
   workload.weights = std::make_shared<RandomWeights>(workload.model, shared.seed);
   return workload;
 }
@@ -103,13 +109,14 @@ Workload Workload::open(const SharedFlags& shared, const WorkloadFlags& flags) {
 ShardResult Workload::shard() const {
   ProgressLine progress("Loading shards");
   ShardOptions with_progress = options;
-  with_progress.runtime.load_progress = progress.callback();
+  const std::shared_ptr<Communicator>& group = options.runtime.group.communicator;
+  if (!group || group->rank() == 0) with_progress.runtime.load_progress = progress.callback();
   try {
-    return shard_quant_model(model, *weights, with_progress);
+    return shard_quant_model(model, weights ? *weights : no_weights(), with_progress);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kUnavailable) throw;
     const bool on_gpu = options.topology.compute_device != DeviceType::kCpu;
-    if (!on_gpu && file != nullptr) throw;
+    if (!on_gpu && (file != nullptr || group)) throw;
     fail(error.kind(), "{}. Try {}", error.what(), on_gpu ? "--device cpu" : "--max-rows");
   }
 }

@@ -20,6 +20,7 @@ struct WorkloadFlags {
   std::optional<std::string> plan_path;
   std::optional<int64_t> max_rows;
   bool allows_random_weights = false;
+  bool quiet = false;  // Another rank does the talking.
 
   void declare_weights(FlagSet& flags);
   void declare_plan(FlagSet& flags);
@@ -35,6 +36,8 @@ struct Workload {
 
   // Says on standard error if it makes the weights up.
   static Workload open(const SharedFlags& shared, const WorkloadFlags& flags);
+  // For a rank that is sent its shards. `config` has had the flags applied.
+  static Workload without_weights(Config config, const SharedFlags& shared, const WorkloadFlags& flags);
 
   ShardResult shard() const;
 };

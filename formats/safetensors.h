@@ -20,6 +20,9 @@
 
 namespace shardwright {
 
+// Where quantize_checkpoint() stores a digest of the tables that it wrote.
+inline constexpr const char* kDigestMetadataKey = "shardwright.digest";
+
 // Whether `path` is for SafetensorsFile to open: a regular file that starts as safetensors does,
 // even if it is truncated, or an index. Never reads from a pipe.
 bool is_safetensors(const std::filesystem::path& path);
@@ -36,6 +39,7 @@ class SafetensorsFile : public WeightSource {
   std::optional<TensorInfo> find(const std::string& name) const override;
   void read_rows(const std::string& name, int64_t begin, int64_t count,
                  std::byte* out) const override;
+  std::string content_digest() const override;
 
   const Metadata& metadata() const { return metadata_; }
   // In the order of their bytes, as names() is.
@@ -84,6 +88,9 @@ class SafetensorsWriter {
   // All of it, from the tensor of that name in `source`.
   void copy_from(const SafetensorsFile& source, const std::string& name);
 
+  // For a value that is only known at the end. It must take as many bytes as the one it replaces.
+  void replace_metadata(const std::string& key, std::string value);
+
   // Throws if a tensor is incomplete.
   void commit();
 
@@ -97,6 +104,9 @@ class SafetensorsWriter {
   Slot& slot_of(const std::string& name);
 
   OutputFile file_;
+  std::vector<TensorSpec> tensors_;
+  Metadata metadata_;
+  size_t header_bytes_ = 0;
   std::unordered_map<std::string, Slot> slots_;
 };
 

@@ -30,6 +30,11 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
   }
 }
 
+std::string SafetensorsFile::content_digest() const {
+  const auto entry = metadata_.find(kDigestMetadataKey);
+  return entry == metadata_.end() ? "" : entry->second;
+}
+
 void SafetensorsFile::add_file(const std::filesystem::path& path) {
   SafetensorsHeader header = read_safetensors_header(files_.emplace_back(path));
   metadata_.merge(header.metadata);  // The first file's value stays.

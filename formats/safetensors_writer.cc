@@ -13,12 +13,13 @@ constexpr int64_t kChunkBytes = int64_t{4} << 20;
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
                                      std::vector<TensorSpec> tensors, const Metadata& metadata)
-    : file_(path) {
-  std::ranges::stable_sort(tensors, std::greater(),
+    : file_(path), tensors_(std::move(tensors)), metadata_(metadata) {
+  std::ranges::stable_sort(tensors_, std::greater(),
                            [](const TensorSpec& tensor) { return dtype_bits(tensor.dtype); });
-  const std::string header = format_safetensors_header(tensors, metadata);
+  const std::string header = format_safetensors_header(tensors_, metadata_);
+  header_bytes_ = header.size();
   int64_t offset = std::ssize(header);
-  for (const TensorSpec& tensor : tensors) {
+  for (const TensorSpec& tensor : tensors_) {
     const auto [entry, is_new] = slots_.try_emplace(tensor.name);
     if (!is_new) {
       refuse("{} would hold two tensors called {}", in_quotes(path.native()),
@@ -79,6 +80,15 @@ void SafetensorsWriter::copy_from(const SafetensorsFile& source, const std::stri
     source.read_bytes(name, offset, chunk);
     write_at(name, offset, chunk);
   }
+}
+
+void SafetensorsWriter::replace_metadata(const std::string& key, std::string value) {
+  metadata_[key] = std::move(value);
+  const std::string header = format_safetensors_header(tensors_, metadata_);
+  if (header.size() != header_bytes_) {
+    fail(ErrorKind::kInternal, "metadata {} would change the header's size", in_quotes(key));
+  }
+  file_.write_at(0, std::as_bytes(std::span(header)));
 }
 
 void SafetensorsWriter::commit() {

@@ -7,6 +7,7 @@ sw_library(
     hdrs = glob(["*.h"]),
     visibility = ["//visibility:public"],
     deps = [
+        "//comm",
         "//core",
         "//formats",
         "//planner",

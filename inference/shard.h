@@ -34,6 +34,8 @@ struct ShardResult {
 ShardingPlan choose_plan(const Model& model, const ShardOptions& options);
 
 // Plans unless a plan is supplied, and loads the shards, quantizing float tables on the way.
+// With options.runtime.group every rank calls it, and all return or all throw. If the group has a
+// source rank, the others do not open their `checkpoint`, and may pass no_weights().
 ShardResult shard_quant_model(const Model& model, const WeightSource& weights,
                               const ShardOptions& options = {});
 

@@ -23,6 +23,16 @@ bool GroupOptions::reads_weights() const {
   return !communicator || !source_rank || *source_rank == communicator->rank();
 }
 
+void check_group_options(const GroupOptions& group) {
+  const int ranks = group.communicator->world_size();
+  if (group.source_rank && (*group.source_rank < 0 || *group.source_rank >= ranks)) {
+    refuse("the source rank is {}, but the ranks are 0 to {}", *group.source_rank, ranks - 1);
+  }
+  if (group.wire_dtype && !is_output_type(*group.wire_dtype)) {
+    refuse("the wire type is {}, but must be fp32, fp16 or bf16", *group.wire_dtype);
+  }
+}
+
 Topology topology_for_group(Topology topology, const GroupOptions& group) {
   if (!group.communicator) return topology;
   const int ranks = group.communicator->world_size();

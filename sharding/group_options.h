@@ -23,6 +23,9 @@ struct GroupOptions {
   bool reads_weights() const;
 };
 
+// For options that have a communicator.
+void check_group_options(const GroupOptions& group);
+
 // Gives a topology the group's world size, and "per_rank" serving in place of "local". Refuses one
 // that states another world size.
 Topology topology_for_group(Topology topology, const GroupOptions& group);

@@ -7,6 +7,7 @@
 #include "shardwright/core/error.h"
 #include "shardwright/core/plan_check.h"
 #include "shardwright/sharding/bound_batch.h"
+#include "shardwright/sharding/group/group.h"
 #include "shardwright/sharding/local_runner.h"
 #include "shardwright/sharding/output_pool.h"
 #include "shardwright/sharding/resident_source.h"
@@ -57,13 +58,16 @@ void check_buffer(const MutableTensorView& view, const OutputLayout& layout, siz
 class ShardedModel::Engine {
  public:
   Engine(std::shared_ptr<const ResidentWeights> weights, const OutputSpec& spec,
-         Topology engine_topology, RuntimeOptions engine_options)
+         Topology engine_topology, RuntimeOptions engine_options,
+         std::shared_ptr<Group> engine_group = nullptr)
       : topology(std::move(engine_topology)),
         options(std::move(engine_options)),
+        group(std::move(engine_group)),
         schedule([&] {
           OutputLayout layout = lay_out_outputs(weights->model(), spec, topology.output_dtype);
           return make_schedule(std::move(weights), std::move(layout));
         }()),
+        routes(group ? make_routes(schedule, group->route_options()) : Routes{}),
         output_pool(std::make_shared<OutputPool>(schedule.layout->matrices.size() *
                                                  std::min(topology.max_in_flight, 64))) {}
 
@@ -78,15 +82,6 @@ class ShardedModel::Engine {
 
     Workspace* operator->() const { return workspace_.get(); }
 
-    // Fills the workspace's matrices, and returns the number of skipped ids.
-    int64_t run() const {
-      const RuntimeOptions& runtime = workspace_.get_deleter().engine->options;
-      const int64_t bad_ids =
-          workspace_->runner.run(workspace_->batch, workspace_->matrices, *runtime.executor);
-      if (bad_ids > 0 && runtime.bad_ids == BadIds::kError) workspace_->batch.refuse_bad_id();
-      return bad_ids;
-    }
-
    private:
     struct Return {
       Engine* engine;
@@ -96,12 +91,46 @@ class ShardedModel::Engine {
     std::unique_ptr<Workspace, Return> workspace_;
   };
 
+  // Binds the batch, has `provide(call)` list the matrices to write, and fills them. Returns the
+  // number of skipped ids.
+  template <typename Provide>
+  int64_t run(const Batch& batch, const Provide& provide) {
+    if (!group) {
+      const Call call(*this, batch);
+      provide(call);
+      return accept(call, look_up_at_hand(call));
+    }
+    std::optional<Call> call;
+    int64_t bad_ids = 0;
+    try {
+      provide(call.emplace(*this, batch));
+      bad_ids = accept(*call, (*call)->batch.count_bad_ids());
+    } catch (...) {
+      group->sit_out(std::current_exception());
+      throw;
+    }
+    group->look_up({routes, (*call)->batch, (*call)->matrices, [&] { look_up_at_hand(*call); }});
+    return bad_ids;
+  }
+
   const Topology topology;
   const RuntimeOptions options;
-  const Schedule schedule;
+  const std::shared_ptr<Group> group;  // Null if this process holds every rank.
+  Schedule schedule;                   // Fixed once the routes are made.
+  const Routes routes;
   const std::shared_ptr<OutputPool> output_pool;
 
  private:
+  // Returns the number of bad ids that it met.
+  int64_t look_up_at_hand(const Call& call) const {
+    return call->runner.run(call->batch, call->matrices, *options.executor);
+  }
+
+  int64_t accept(const Call& call, int64_t bad_ids) const {
+    if (bad_ids > 0 && options.bad_ids == BadIds::kError) call->batch.refuse_bad_id();
+    return bad_ids;
+  }
+
   std::unique_ptr<Workspace> take() {
     const std::lock_guard lock(mutex_);
     if (!idle_) return std::make_unique<Workspace>(schedule);
@@ -120,6 +149,17 @@ class ShardedModel::Engine {
 
 ShardedModel ShardedModel::load(Model model, Topology topology, const ShardingPlan& plan,
                                 const WeightSource& source, const RuntimeOptions& options) {
+  RuntimeOptions runtime = options;
+  if (!runtime.executor) runtime.executor = make_thread_pool(options.threads);
+  const auto kept = [&] {  // Not the progress callback, which may refer to the caller's stack.
+    return RuntimeOptions{
+        .bad_ids = runtime.bad_ids, .executor = runtime.executor, .group = runtime.group};
+  };
+  if (options.group.communicator) {
+    const LoadedRank rank = load_rank(std::move(model), std::move(topology), plan, source, runtime);
+    return ShardedModel(std::make_shared<Engine>(rank.weights, OutputSpec{}, rank.topology, kept(),
+                                                 std::make_shared<Group>(rank, runtime)));
+  }
   model = complete_model(std::move(model));
   topology = topology_for_plan(std::move(topology), plan);
   const Placement placement = place_plan(model, topology, plan);
@@ -128,51 +168,64 @@ ShardedModel ShardedModel::load(Model model, Topology topology, const ShardingPl
          "this build cannot look up on {}; a plan made for GPUs can be rehearsed on device cpu",
          topology.compute_device);
   }
-  RuntimeOptions runtime{.bad_ids = options.bad_ids, .executor = options.executor};
-  if (!runtime.executor) runtime.executor = make_thread_pool(options.threads);
   auto weights = std::make_shared<const ResidentWeights>(
       std::move(model), topology, placement, source,
       ResidentWeights::LoadOptions{*runtime.executor, options.load_progress});
   return ShardedModel(std::make_shared<Engine>(std::move(weights), OutputSpec{},
-                                               std::move(topology), std::move(runtime)));
+                                               std::move(topology), kept()));
 }
 
 Outputs ShardedModel::forward(const Batch& batch) const {
-  const Engine::Call call(*engine_, batch);
   Outputs outputs{engine_->schedule.layout};
-  const std::vector<OutputMatrix>& matrices = layout().matrices;
-  outputs.matrices.reserve(matrices.size());
-  for (size_t m = 0; m < matrices.size(); ++m) {
-    OutputTensor& tensor = outputs.matrices.emplace_back(OutputTensor{
-        engine_->output_pool->matrix(layout().dtype, call->batch.rows_of(m), matrices[m].columns)});
-    if (matrices[m].is_sequence) tensor.lengths = call->batch.sequence_lengths(m);
-    call->matrices.push_back(tensor.values.view);
-  }
-  outputs.skipped_ids = call.run();
+  outputs.skipped_ids = engine_->run(batch, [&](const Engine::Call& call) {
+    const std::vector<OutputMatrix>& matrices = layout().matrices;
+    outputs.matrices.reserve(matrices.size());
+    for (size_t m = 0; m < matrices.size(); ++m) {
+      OutputTensor& tensor = outputs.matrices.emplace_back(OutputTensor{
+          engine_->output_pool->matrix(layout().dtype, call->batch.rows_of(m), matrices[m].columns)});
+      if (matrices[m].is_sequence) tensor.lengths = call->batch.sequence_lengths(m);
+      call->matrices.push_back(tensor.values.view);
+    }
+  });
   return outputs;
 }
 
 int64_t ShardedModel::forward_into(const Batch& batch,
                                    std::span<const MutableTensorView> matrices) const {
-  if (matrices.size() != layout().matrices.size()) {
-    refuse("{} given, but the model writes {}", counted(std::ssize(matrices), "output buffer"),
-           layout().matrices.size());
-  }
-  const Engine::Call call(*engine_, batch);
   // The kernels write whole rows, so a buffer with scattered columns is filled by way of a copy.
   std::vector<std::pair<Tensor, MutableTensorView>> staged;
-  for (size_t m = 0; m < matrices.size(); ++m) {
-    const MutableTensorView& view = matrices[m];
-    check_buffer(view, layout(), m, call->batch.rows_of(m));
-    if (!view.rows_are_contiguous()) {
-      staged.emplace_back(engine_->output_pool->matrix(view.type, view.rows(), view.columns()),
-                          view);
+  const int64_t skipped_ids = engine_->run(batch, [&](const Engine::Call& call) {
+    if (matrices.size() != layout().matrices.size()) {
+      refuse("{} given, but the model writes {}", counted(std::ssize(matrices), "output buffer"),
+             layout().matrices.size());
     }
-    call->matrices.push_back(view.rows_are_contiguous() ? view : staged.back().first.view);
-  }
-  const int64_t skipped_ids = call.run();
+    for (size_t m = 0; m < matrices.size(); ++m) {
+      const MutableTensorView& view = matrices[m];
+      check_buffer(view, layout(), m, call->batch.rows_of(m));
+      if (!view.rows_are_contiguous()) {
+        staged.emplace_back(engine_->output_pool->matrix(view.type, view.rows(), view.columns()),
+                            view);
+      }
+      call->matrices.push_back(view.rows_are_contiguous() ? view : staged.back().first.view);
+    }
+  });
   for (const auto& [copy, view] : staged) copy_elements(copy.view, view);
   return skipped_ids;
+}
+
+void ShardedModel::sit_out() const {
+  if (engine_->group) engine_->group->sit_out(nullptr);
+}
+
+void ShardedModel::stop() const {
+  if (engine_->group) engine_->group->leave();
+}
+
+void ShardedModel::serve() const {
+  if (engine_->group && topology().serving != Serving::kFrontEnd) {
+    refuse("serve() needs front_end serving, but the topology's is {}", topology().serving);
+  }
+  stop();
 }
 
 std::vector<int64_t> ShardedModel::output_rows(const Batch& batch) const {
@@ -184,7 +237,7 @@ std::vector<int64_t> ShardedModel::output_rows(const Batch& batch) const {
 
 ShardedModel ShardedModel::select(const OutputSpec& spec) const {
   return ShardedModel(
-      std::make_shared<Engine>(engine_->schedule.weights, spec, topology(), engine_->options));
+      std::make_shared<Engine>(engine_->schedule.weights, spec, topology(), engine_->options, engine_->group));
 }
 
 const OutputLayout& ShardedModel::layout() const { return *engine_->schedule.layout; }
@@ -198,6 +251,10 @@ const std::vector<int64_t>& ShardedModel::rank_bytes() const {
 }
 
 std::shared_ptr<const WeightSource> ShardedModel::weights() const {
+  if (engine_->group && topology().world_size > 1) {
+    refuse("the model's weights are spread over {} processes; start from its checkpoint",
+           topology().world_size);
+  }
   return as_weight_source(engine_->schedule.weights);
 }
 

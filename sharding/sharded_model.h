@@ -1,4 +1,5 @@
-// The engine: a model's shards in memory, and lookups in them, with all ranks in this process.
+// The engine: a model's shards in memory, and lookups in them. One process holds all ranks, or each
+// rank is a process of a group; docs/processes.md describes that.
 
 #pragma once
 
@@ -16,6 +17,7 @@
 #include "shardwright/core/progress.h"
 #include "shardwright/core/topology.h"
 #include "shardwright/core/weight_source.h"
+#include "shardwright/sharding/group_options.h"
 #include "shardwright/sharding/outputs.h"
 
 namespace shardwright {
@@ -32,10 +34,15 @@ struct RuntimeOptions {
   int threads = 0;                     // For the default executor; 0 is one per CPU.
   std::shared_ptr<Executor> executor;  // Replaces the default executor.
   ProgressCallback load_progress;
+  GroupOptions group;
 };
 
 // A handle: copies share the weights, which are freed with the last of them. Every method may be
 // called from many threads at once. A call that throws leaves the model ready for the next.
+//
+// In a group, every rank calls load(). Each forward() or forward_into() is then a turn, which the
+// other ranks must take too, by one of those, sit_out(), serve() or stop(). A batch that is refused
+// still takes its turn.
 class ShardedModel {
  public:
   // Completes and validates the model, the topology and the plan, and only then loads the shards
@@ -51,6 +58,17 @@ class ShardedModel {
   // throws for a bad id, the views hold no meaningful values.
   int64_t forward_into(const Batch& batch, std::span<const MutableTensorView> matrices) const;
 
+  // Takes a turn without a batch. Outside a group, these three do nothing.
+  void sit_out() const;
+
+  // Answers the other ranks until every one has called stop() or serve(). Afterwards batches are
+  // refused, and the communicator is free. Under front_end, dropping the model stops it too.
+  void stop() const;
+
+  // stop() for a rank that never has batches. It needs front_end serving, under which the wait for
+  // a request may be of any length.
+  void serve() const;
+
   // The rows that each of layout().matrices would have for this batch.
   std::vector<int64_t> output_rows(const Batch& batch) const;
 
@@ -65,7 +83,8 @@ class ShardedModel {
   const std::vector<int64_t>& rank_bytes() const;
 
   // The weights as an unsplit quantized checkpoint, to save or to shard anew. Read it under
-  // model(), which states every table's type. It keeps the weights alive.
+  // model(), which states every table's type. It keeps the weights alive. Refused in a group of
+  // several ranks, where no process has them all.
   std::shared_ptr<const WeightSource> weights() const;
 
  private:

@@ -239,14 +239,20 @@ GroupedOutputs GroupedLookup::forward(const KeyedJaggedTensor& features) const {
 
 int64_t GroupedLookup::forward_into(const KeyedJaggedTensor& features,
                                     at::TensorList buffers) const {
-  if (buffers.size() != matrices().size()) {
-    refuse("{} given, but the lookup writes {}", counted(std::ssize(buffers), "output buffer"),
-           matrices().size());
-  }
+  const std::optional<ShardedModel> engine = state_->engine();
   std::vector<MutableTensorView> views;
-  views.reserve(buffers.size());
-  for (const at::Tensor& buffer : buffers) views.push_back(view_buffer(buffer, "an output buffer"));
-  if (const std::optional<ShardedModel> engine = state_->engine()) {
+  try {
+    if (buffers.size() != matrices().size()) {
+      refuse("{} given, but the lookup writes {}", counted(std::ssize(buffers), "output buffer"),
+             matrices().size());
+    }
+    views.reserve(buffers.size());
+    for (const at::Tensor& buffer : buffers) views.push_back(view_buffer(buffer, "an output buffer"));
+  } catch (const Error&) {
+    if (engine) engine->sit_out();  // The other ranks of a group are waiting for this turn.
+    throw;
+  }
+  if (engine) {
     const int64_t skipped = engine->forward_into(features.batch(), views);
     if (skipped > 0) state_->skipped_ids += skipped;
     return skipped;

@@ -206,9 +206,11 @@ void quantize_inference_model(torch::nn::Module& root, const QuantizeModelOption
       on_one_rank.tables.push_back({module.path, table.name, ShardingType::kTableWise, {0}});
     }
   }
+  RuntimeOptions runtime = options.runtime;
+  runtime.group = {};  // Each process quantizes its own tree.
   const ShardedModel engine =
       ShardedModel::load(std::move(model), {.output_dtype = options.output_dtype}, on_one_rank,
-                         weights_of(collections), options.runtime);
+                         weights_of(collections), runtime);
   for (size_t m = 0; m < collections.size(); ++m) {
     collections[m].tables->replace({engine, m, options.output_dtype});
   }
@@ -218,6 +220,7 @@ ShardingPlan shard_quant_model(torch::nn::Module& root, const ShardOptions& opti
                                int64_t batch_size) {
   const Collections collections = find_collections(root);
   return shard_with(collections, batch_size, [&](const Model& model) {
+    if (!options.runtime.group.reads_weights()) return shard_quant_model(model, no_weights(), options);
     return shard_quant_model(model, weights_of(collections), options);
   });
 }
@@ -227,6 +230,14 @@ ShardingPlan shard_quant_model(torch::nn::Module& root, const std::filesystem::p
   return shard_with(find_collections(root), batch_size, [&](const Model& model) {
     return shard_quant_model(model, checkpoint, options);
   });
+}
+
+ShardedModel engine_of(const torch::nn::Module& root) {
+  const Collections collections = find_collections(root);
+  if (collections.empty()) refuse("the module has no embedding collections");
+  const FoundCollection& first = collections.front();
+  if (!first.tables->quantized()) refuse("collection {} is not sharded", in_quotes(first.path));
+  return first.tables->quantized()->engine;
 }
 
 Model model_of(const torch::nn::Module& root) { return model_of(find_collections(root)); }

@@ -88,6 +88,9 @@ ShardedModule<Pointer> shard_quant_model(Pointer root, const std::filesystem::pa
   return {std::move(root), std::move(plan)};
 }
 
+// The engine behind a sharded tree, for its serve(), stop() and sit_out().
+ShardedModel engine_of(const torch::nn::Module& root);
+
 // The tree's tables as plain values, to plan ahead or to write as a config.
 Model model_of(const torch::nn::Module& root);
 

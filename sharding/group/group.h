@@ -45,7 +45,7 @@ class Group {
 
   void look_up(const Request& request);
 
-  // Takes the rank's turn without a batch. Under same_batch the others' calls fail, for `reason`.
+  // Takes the rank's turn without a batch. Under same_batch all ranks fail, for `reason` if given.
   void sit_out(const std::exception_ptr& reason);
 
   // Answers the others until every rank has called this.

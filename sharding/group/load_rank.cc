@@ -45,14 +45,7 @@ std::vector<int64_t> count_quotas(const Model& model, const Topology& topology,
   return quotas;
 }
 
-void check_options(const GroupOptions& group, const Topology& topology) {
-  if (group.source_rank && (*group.source_rank < 0 || *group.source_rank >= topology.world_size)) {
-    refuse("the source rank is {}, but the ranks are 0 to {}", *group.source_rank,
-           topology.world_size - 1);
-  }
-  if (group.wire_dtype && !is_output_type(*group.wire_dtype)) {
-    refuse("the wire type is {}, but must be fp32, fp16 or bf16", *group.wire_dtype);
-  }
+void check_device(const Topology& topology) {
   if (topology.compute_device != DeviceType::kCpu) {
     fail(ErrorKind::kUnavailable,
          "this build cannot look up on {}; a plan made for GPUs can be rehearsed on device cpu",
@@ -134,7 +127,8 @@ LoadedRank load_rank(Model model, Topology topology, const ShardingPlan& plan,
     model = complete_model(std::move(model));
     loaded.topology = topology_for_plan(topology_for_group(std::move(topology), group), plan);
     placement = place_plan(model, loaded.topology, plan);
-    check_options(group, loaded.topology);
+    check_group_options(group);
+    check_device(loaded.topology);
     if (group.reads_weights()) readers = open_tables(model, source);
     state_data_types(model);
     loaded.quotas = count_quotas(model, loaded.topology, placement);

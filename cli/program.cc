@@ -1,0 +1,93 @@
+#include "shardwright/cli/program.h"
+
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <filesystem>
+#include <new>
+#include <vector>
+
+#include <fmt/format.h>
+
+#include "shardwright/cli/command.h"
+#include "shardwright/cli/launcher.h"
+#include "shardwright/cli/serving_command.h"
+#include "shardwright/comm/rendezvous.h"
+#include "shardwright/core/error.h"
+
+namespace shardwright::cli {
+namespace {
+
+std::vector<std::string> as_rank(std::span<const char* const> arguments, const RankSupport& support) {
+  std::vector<std::string> command = support.rank_program;
+  if (command.empty()) {
+    command = {std::filesystem::read_symlink("/proc/self/exe").replace_filename("shardwright-rank")};
+  }
+  command.insert(command.end(), arguments.begin() + 1, arguments.end());
+  return command;
+}
+
+// Here, as a rank of the group that a launcher has described, or in processes of its own.
+int run_command(Command& command, std::span<const char* const> arguments, const RankSupport& support) {
+  auto* serving = dynamic_cast<ServingCommand*>(&command);
+  if (serving == nullptr) return command.run();
+  Ranks& ranks = serving->ranks();
+  if (launched_as_rank()) {
+    if (!support.join) hand_over(as_rank(arguments, support));
+    ranks.group.communicator = support.join(ranks.timeout);
+  } else if (ranks.start_processes) {
+    launch_ranks(as_rank(arguments, support), serving->count_ranks());
+    return kExitSuccess;
+  }
+  return command.run();
+}
+
+int run(std::span<const char* const> arguments, const RankSupport& support) {
+  std::vector<std::unique_ptr<Command>> commands;
+  std::vector<Subcommand> subcommands;
+  const auto add = [&](const char* name, std::unique_ptr<Command> command, const char* summary) {
+    subcommands.push_back({name, summary, std::bind_front(&Command::declare, command.get())});
+    commands.push_back(std::move(command));
+  };
+  add("plan", make_plan_command(), "Find a sharding plan, and prove how good it is");
+  add("check", make_check_command(), "Validate any plan, list every violation, and score it");
+  add("explain", make_explain_command(), "Show where a plan's time and memory go, or what moved");
+  add("quantize", make_quantize_command(), "Stream a float checkpoint to a quantized one");
+  add("run", make_run_command(), "Shard the model and look a batch up");
+  add("verify", make_verify_command(), "Shard the model and compare it with the unsharded one");
+  add("bench", make_bench_command(), "Measure latency and throughput");
+
+  const std::optional<size_t> chosen = parse_command_line(
+      arguments, "Plans, quantizes and shards the embedding tables of recommender models.",
+      subcommands);
+  const int code = chosen ? run_command(*commands[*chosen], arguments, support) : kExitSuccess;
+  if (std::fflush(stdout) != 0) {
+    fail(ErrorKind::kUnavailable, "cannot write to standard output: {}", std::strerror(errno));
+  }
+  return code;
+}
+
+int report(const char* message, int code) {
+  if (!leave_error_for_launcher(message)) std::fprintf(stderr, "error: %s\n", message);
+  return code;
+}
+
+}  // namespace
+
+int run_program(std::span<const char* const> arguments, const RankSupport& support) {
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file size is then an error like a full disk.
+  try {
+    return run(arguments, support);
+  } catch (const Error& error) {
+    return report(error.what(), error.kind() == ErrorKind::kInvalidInput ? kExitBadInput
+                                : error.kind() == ErrorKind::kNoPlan     ? kExitNoPlan
+                                                                         : kExitFailure);
+  } catch (const std::bad_alloc&) {
+    return report("out of memory", kExitFailure);
+  } catch (const std::exception& error) {
+    return report(error.what(), kExitFailure);
+  }
+}
+
+}  // namespace shardwright::cli

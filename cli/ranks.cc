@@ -1,0 +1,76 @@
+#include "shardwright/cli/ranks.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+#include "shardwright/cli/shared_flags.h"
+#include "shardwright/comm/round.h"
+#include "shardwright/comm/together.h"
+#include "shardwright/core/limits.h"
+
+namespace shardwright::cli {
+
+constexpr std::string_view kRankMark = "{rank}";
+
+void Ranks::declare(FlagSet& flags) {
+  flags.section("PROCESSES");
+  flags.add_switch("--processes", start_processes, "Start one process for each rank");
+  flags.add({"--timeout", "SECONDS", "How long a rank waits for another. Default: 60"},
+            [this](const std::string& text) {
+              const double ms = std::clamp(parse_number(text) * 1000, -1e15, 1e15);
+              timeout = std::chrono::milliseconds(std::llround(ms));
+              check_timeout(timeout);
+            });
+  flags.add_whole({"--source-rank", "N", "Only this rank reads the weights, and sends out shards"},
+                  group.source_rank, 0, kMaxWorldSize - 1);
+  flags.add({"--wire-dtype", "TYPE", "fp16 or bf16: outputs travel rounded to this"},
+            [this](const std::string& text) { group.wire_dtype = parse_float_type(text); });
+}
+
+bool Ranks::is_per_rank(const std::string& path) { return path.find(kRankMark) != path.npos; }
+
+std::string Ranks::own_path(std::string path) const {
+  while (is_per_rank(path)) path.replace(path.find(kRankMark), kRankMark.size(), std::to_string(rank()));
+  return path;
+}
+
+bool Ranks::has_batch(Serving serving, bool one_each, int holder) const {
+  return rank() == holder || serving == Serving::kSameBatch ||
+         (one_each && serving != Serving::kFrontEnd);
+}
+
+void Ranks::together(std::string_view operation, const std::function<void()>& work) const {
+  if (!in_group()) return work();
+  shardwright::together(*group.communicator, operation, [&](const GiveUpCheck&) { work(); });
+}
+
+void Ranks::look_up(const ShardedModel& model, const std::function<void()>& work) const {
+  if (!in_group()) return work();
+  std::exception_ptr failure = complaint_of(work);
+  const std::exception_ptr stopping = complaint_of([&] { model.stop(); });
+  if (!failure) failure = stopping;
+  if (stopping) std::rethrow_exception(failure);
+  Round(*group.communicator, "finish").confer(Note{}, failure);
+}
+
+std::vector<std::vector<int64_t>> Ranks::gather(const std::vector<int64_t>& own) const {
+  if (!in_group()) return {own};
+  std::vector<std::vector<int64_t>> all(group.communicator->world_size(), own);
+  std::vector<MutableTensorView> views;
+  views.reserve(all.size());
+  for (std::vector<int64_t>& values : all) {
+    views.push_back(MutableTensorView::vector(reinterpret_cast<std::byte*>(values.data()),
+                                              ScalarType::kInt64, std::ssize(values)));
+  }
+  group.communicator->all_gather(view_of(own), views);
+  return all;
+}
+
+int Ranks::default_threads() const {
+  const char* variable = in_group() ? std::getenv("LOCAL_WORLD_SIZE") : nullptr;
+  const long neighbours = variable == nullptr ? 1 : std::max(std::strtol(variable, nullptr, 10), 1L);
+  return static_cast<int>(std::max(make_thread_pool(0)->concurrency() / neighbours, 1L));
+}
+
+}  // namespace shardwright::cli

@@ -1,0 +1,46 @@
+// A command's place among the processes that run it. By itself, it is rank 0 of 1.
+
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardwright/cli/flag_set.h"
+#include "shardwright/comm/communicator.h"
+#include "shardwright/sharding/sharded_model.h"
+
+namespace shardwright::cli {
+
+struct Ranks {
+  bool start_processes = false;
+  std::chrono::milliseconds timeout = kDefaultTimeout;
+  GroupOptions group;  // Its communicator is set before the command runs.
+
+  void declare(FlagSet& flags);
+
+  bool in_group() const { return group.communicator != nullptr; }
+  int rank() const { return in_group() ? group.communicator->rank() : 0; }
+
+  // Whether a path has "{rank}" in it, and that path with this rank's number there.
+  static bool is_per_rank(const std::string& path);
+  std::string own_path(std::string path) const;
+
+  // Whether this rank has a batch, where not every rank was given one. `holder` always has.
+  bool has_batch(Serving serving, bool one_each, int holder = 0) const;
+
+  // All ranks call these in the same order. If `work` throws on one, all throw.
+  void together(std::string_view operation, const std::function<void()>& work) const;
+  // The same for work that looks batches up. The model is stopped afterwards.
+  void look_up(const ShardedModel& model, const std::function<void()>& work) const;
+  // Each rank's values, which must be equally many.
+  std::vector<std::vector<int64_t>> gather(const std::vector<int64_t>& own) const;
+
+  // For --threads 0: this rank's share of the host's CPUs.
+  int default_threads() const;
+};
+
+}  // namespace shardwright::cli
