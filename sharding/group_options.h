@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 
@@ -12,13 +13,16 @@ namespace shardwright {
 
 class Communicator;
 
-// All ranks must give the same source_rank and wire_dtype.
+// All ranks must give the same values.
 struct GroupOptions {
   std::shared_ptr<Communicator> communicator;  // Null: this process holds every rank.
   // If set, only this rank reads weights, and it sends the others their shards.
   std::optional<int> source_rank;
   // fp16 or bf16. Outputs that would travel as fp32 travel as this, which waives bit-identity.
   std::optional<ScalarType> wire_dtype;
+  // A rank may use this much for others' requests even if the plan counts less, so that a plan for
+  // small batches does not cut a large one into crumbs.
+  int64_t least_buffer_bytes = int64_t{4} << 20;
 
   bool reads_weights() const;
 };

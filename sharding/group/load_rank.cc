@@ -19,12 +19,8 @@
 namespace shardwright {
 namespace {
 
-// A rank may always use this much for others' requests, so that a small plan does not cut a larger
-// batch into crumbs.
-constexpr int64_t kLeastBufferBytes = int64_t{4} << 20;
-
 std::vector<int64_t> count_quotas(const Model& model, const Topology& topology,
-                                  const Placement& placement) {
+                                  const Placement& placement, int64_t least_bytes) {
   const int askers = topology.serving == Serving::kPerRank ? topology.world_size : 1;
   const int64_t fixed_bytes = sizeof(Question) + kAnswerAlignment;
   std::vector<int64_t> quotas(topology.world_size, sizeof(MessageHead) + sizeof(int64_t));
@@ -41,7 +37,7 @@ std::vector<int64_t> count_quotas(const Model& model, const Topology& topology,
           quotas[shard.rank], bytes / askers + std::ssize(table.feature_names) * fixed_bytes);
     }
   }
-  for (int64_t& quota : quotas) quota = std::max(quota, kLeastBufferBytes / askers);
+  for (int64_t& quota : quotas) quota = std::max(quota, least_bytes / askers);
   return quotas;
 }
 
@@ -131,7 +127,7 @@ LoadedRank load_rank(Model model, Topology topology, const ShardingPlan& plan,
     check_device(loaded.topology);
     if (group.reads_weights()) readers = open_tables(model, source);
     state_data_types(model);
-    loaded.quotas = count_quotas(model, loaded.topology, placement);
+    loaded.quotas = count_quotas(model, loaded.topology, placement, group.least_buffer_bytes);
     fingerprint = {digest_model(model), digest_plan(placement, loaded.topology),
                    digest_options(group, loaded), digest_weights(source, readers)};
   });

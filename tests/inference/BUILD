@@ -19,11 +19,11 @@ sw_test(
         "property_test.cc",
         "quantize_test.cc",
     ],
-    data = ["//configs:cases"],
     deps = [
         ":output_bytes",
         "//inference",
         "//tests/support:batch_steps",
+        "//tests/support:config_case",
         "//tests/support:errors",
         "//tests/support:expect_unsharded",
         "//tests/support:mentions",

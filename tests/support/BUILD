@@ -65,3 +65,30 @@ sw_library(
     hdrs = ["scratch_folder.h"],
     deps = ["@googletest"],
 )
+
+sw_library(
+    name = "config_case",
+    srcs = ["config_case.cc"],
+    hdrs = ["config_case.h"],
+    copts = ["-O1"],
+    data = ["//configs:cases"],
+    deps = [
+        ":expect_unsharded",
+        ":mentions",
+        "//inference",
+        "@googletest",
+    ],
+)
+
+sw_library(
+    name = "test_group",
+    srcs = ["test_group.cc"],
+    hdrs = ["test_group.h"],
+    copts = ["-O1"],
+    deps = [
+        "//comm",
+        "//comm/c10d",
+        "//comm/threads",
+        "@googletest",
+    ],
+)

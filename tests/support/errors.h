@@ -17,4 +17,15 @@ std::string refusal(const Action& action) {
   return "<not refused>";
 }
 
+// The same for ErrorKind::kUnavailable.
+template <typename Action>
+std::string outage(const Action& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return error.kind() == ErrorKind::kUnavailable ? error.what() : "<another kind of error>";
+  }
+  return "<no error>";
+}
+
 }  // namespace shardwright

@@ -33,7 +33,7 @@ Batch bags_as_samples(const Batch& batch, const std::string& key) {
 }  // namespace
 
 void expect_unsharded(const Model& model, const WeightSource& weights, const Batch& batch,
-                      const Outputs& outputs) {
+                      const Outputs& outputs, const std::vector<bool>& reordered_tables) {
   const std::vector<ModelOutput> all = list_outputs(model);
   const std::vector<TableRef> tables = list_tables(model);
   const std::vector<NamedOutput> named = outputs.named();
@@ -45,7 +45,8 @@ void expect_unsharded(const Model& model, const WeightSource& weights, const Bat
     const Batch asked = outputs.layout->expand ? batch : bags_as_samples(batch, key);
     const Comparison comparison =
         compare_output(Reference(model, weights, asked).compute(*output), actual);
-    EXPECT_EQ(comparison.not_identical + comparison.out_of_bound, 0) << comparison.first_fault;
+    const bool reordered = !reordered_tables.empty() && reordered_tables[output->table];
+    EXPECT_EQ((reordered ? 0 : comparison.not_identical) + comparison.out_of_bound, 0) << comparison.first_fault;
   }
 }
 

@@ -1,0 +1,30 @@
+load("//tools:rules.bzl", "sw_test")
+
+sw_test(
+    name = "comm_test",
+    srcs = [
+        "collectives_test.cc",
+        "failure_test.cc",
+    ],
+    deps = [
+        "//comm",
+        "//comm/c10d",
+        "//tests/support:errors",
+        "//tests/support:mentions",
+        "//tests/support:test_group",
+    ],
+)
+
+sw_test(
+    name = "process_group_test",
+    deps = [
+        "//comm/c10d",
+        "//inference/torch",
+        "//tests/support:errors",
+        "//tests/support:mentions",
+        "//tests/support:scratch_folder",
+        "//tests/support:test_group",
+        "//third_party/gloo:declarations",
+        "@libtorch",
+    ],
+)

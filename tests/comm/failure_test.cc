@@ -1,0 +1,94 @@
+// Ranks that die, stop, or never come.
+
+#include <cstdlib>
+#include <functional>
+#include <vector>
+
+#include "shardwright/comm/c10d/join.h"
+#include "shardwright/tests/support/errors.h"
+#include "shardwright/tests/support/mentions.h"
+#include "shardwright/tests/support/test_group.h"
+
+namespace shardwright {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+constexpr std::chrono::milliseconds kTimeout(1500);
+
+// Expects that `action` fails within twice the timeout, and returns its message.
+std::string timely_outage(const std::function<void()>& action) {
+  const Clock::time_point start = Clock::now();
+  std::string message = outage(action);
+  EXPECT_TRUE(Clock::now() - start <= 2 * kTimeout) << message;
+  return message;
+}
+
+void sum_one(const TestRank& me) {
+  me->all_reduce(Tensor::vector(ScalarType::kInt64, 1).view);
+}
+
+ON_EACH_BACKEND(Failure);
+
+TEST_P(Failure, ARankThatDiesFailsEverySurvivor) {
+  for (const int victim : {0, 2}) {
+    run(3, [&](TestRank& me) {
+      me.set_timeout(kTimeout);
+      if (me.rank == victim) {
+        me.communicator.reset();
+        me.die();
+      }
+      const std::string message = timely_outage([&] { sum_one(me); });
+      EXPECT_MENTIONS(message, "all_reduce (round 1, header) failed");
+      EXPECT_MENTIONS(outage([&] { me->barrier(); }), "barrier cannot run, because the group is broken: " + message);
+    });
+  }
+}
+
+TEST_P(Failure, ARankThatStopsIsNamed) {
+  run(2, [](TestRank& me) {
+    me.set_timeout(kTimeout);
+    if (me.rank == 0) me.freeze();
+    EXPECT_EQ(timely_outage([&] { me->barrier(); }),
+              "barrier (round 1, header) failed on rank 1: rank 0 did not answer (the timeout is 1.5 s)");
+  });
+}
+
+TEST(Join, NamesTheRanksThatNeverCame) {
+  fork_ranks(4, [](const Rendezvous& at) {
+    if (at.rank % 2 == 1) return;
+    EXPECT_MENTIONS(timely_outage([&] { join_group(at, kTimeout); }), "ranks 1, 3 had not joined");
+  });
+}
+
+TEST(Join, SaysSoIfThereIsNoMaster) {
+  fork_ranks(2, [](const Rendezvous& at) {
+    if (at.rank == 1) {
+      EXPECT_MENTIONS(timely_outage([&] { join_group(at, kTimeout); }), "join failed on rank 1");
+    }
+  });
+}
+
+TEST(Join, GivesUpOnAMasterThatAcceptsButNeverAnswers) {
+  fork_ranks(2, [](const Rendezvous& at) {
+    if (at.rank == 0) TestRank{.backend = Backend::kGloo}.freeze();
+    EXPECT_MENTIONS(timely_outage([&] { join_group(at, kTimeout); }), "join failed on rank 1");
+  });
+}
+
+TEST(Join, ChecksTheEnvironment) {
+  fork_ranks(1, [](const Rendezvous&) {
+    clearenv();
+    EXPECT_FALSE(launched_as_rank());
+    EXPECT_MENTIONS(refusal(rendezvous_from_environment), "RANK is not set");
+    for (const auto& [name, value] : {std::pair{"RANK", "2"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "localhost"}, {"MASTER_PORT", "80x"}}) {
+      setenv(name, value, 1);
+    }
+    EXPECT_TRUE(launched_as_rank());
+    EXPECT_MENTIONS(refusal(rendezvous_from_environment), "RANK is '2', but must be a whole number from 0 to 1");
+    setenv("RANK", "1", 1);
+    EXPECT_MENTIONS(refusal(rendezvous_from_environment), "MASTER_PORT is '80x'");
+  });
+}
+
+}  // namespace
+}  // namespace shardwright

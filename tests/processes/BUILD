@@ -1,0 +1,32 @@
+load("//tools:rules.bzl", "sw_test")
+
+sw_test(
+    name = "group_test",
+    srcs = [
+        "answers_test.cc",
+        "loading_test.cc",
+        "serving_test.cc",
+        "small_model.h",
+    ],
+    deps = [
+        "//inference",
+        "//tests/support:config_case",
+        "//tests/support:errors",
+        "//tests/support:expect_unsharded",
+        "//tests/support:mentions",
+        "//tests/support:random_problem",
+        "//tests/support:scratch_folder",
+        "//tests/support:test_group",
+    ],
+)
+
+sw_test(
+    name = "commands_test",
+    data = ["//configs:models"],
+    deps = [
+        "//formats",
+        "//tests/support:command_line",
+        "//tests/support:mentions",
+        "//tests/support:scratch_folder",
+    ],
+)
