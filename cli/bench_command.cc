@@ -63,17 +63,19 @@ void write_processes(const RankFigures& ranks, JsonWriter& json) {
 
 void print_processes(const RankFigures& ranks) {
   for (size_t r = 0; r < ranks.size(); ++r) {
-    fmt::print("Rank {:<6} peak {} above idle, for {} planned and {} of batches
-", r,
-               format_bytes(ranks[r][kPeakBytes] - ranks[r][kIdleBytes]),
-               format_bytes(ranks[r][kPlannedBytes]), format_bytes(ranks[r][kBatchBytes]));
+    fmt::print(
+        "Rank {:<6} peak {} above idle, for {} planned and {} of batches
+        ", r,
+        format_bytes(ranks[r][kPeakBytes] - ranks[r][kIdleBytes]),
+        format_bytes(ranks[r][kPlannedBytes]), format_bytes(ranks[r][kBatchBytes]));
   }
 }
 
 int64_t planned_bytes(const ShardResult& sharded, int rank) {
   const Model& model = sharded.model.model();
   const Topology& topology = sharded.model.topology();
-  return rank_footprints(model, topology, place_plan(model, topology, sharded.plan))[rank].total_bytes();
+  return rank_footprints(model, topology, place_plan(model, topology, sharded.plan))[rank]
+      .total_bytes();
 }
 
 class BenchCommand final : public ServingCommand {
@@ -99,10 +101,12 @@ class BenchCommand final : public ServingCommand {
     Workload workload = open_workload();
     const std::shared_ptr<Executor> executor = make_thread_pool(workload.options.runtime.threads);
     workload.options.runtime.executor = executor;
-    const bool one_each = batch_paths_.empty() || std::ranges::all_of(batch_paths_, Ranks::is_per_rank);
+    const bool one_each =
+        batch_paths_.empty() || std::ranges::all_of(batch_paths_, Ranks::is_per_rank);
     std::vector<Batch> batches;
     ranks_.together("bench", [&] {
-      if (ranks_.has_batch(workload.options.topology.serving, one_each)) batches = make_batches(workload);
+      if (ranks_.has_batch(workload.options.topology.serving, one_each))
+        batches = make_batches(workload);
     });
     const ShardResult sharded = workload.shard();
     Latency latency;
@@ -139,8 +143,7 @@ class BenchCommand final : public ServingCommand {
     fmt::print("Throughput  {:.0f} samples/s, {:.1f} million ids/s\n", latency.samples_per_second,
                latency.ids_per_second / 1e6);
     fmt::print("Memory      peak {}, with {} of batches and {} of output\n",
-               format_bytes(peak_bytes), format_bytes(batch_bytes),
-               format_bytes(output_bytes));
+               format_bytes(peak_bytes), format_bytes(batch_bytes), format_bytes(output_bytes));
     if (ranks_.in_group()) print_processes(processes);
     return kExitSuccess;
   }
@@ -149,7 +152,8 @@ class BenchCommand final : public ServingCommand {
   std::vector<Batch> make_batches(const Workload& workload) const {
     std::vector<Batch> batches;
     batches.reserve(batch_paths_.size());
-    for (const std::string& path : batch_paths_) batches.push_back(read_batch(ranks_.own_path(path)));
+    for (const std::string& path : batch_paths_)
+      batches.push_back(read_batch(ranks_.own_path(path)));
     if (!batches.empty()) return batches;
     const int64_t most =
         timing_.calls ? saturating_add(*timing_.calls, timing_.warmup_calls) : 20'000;
@@ -160,8 +164,8 @@ class BenchCommand final : public ServingCommand {
       bytes += size_of(batches.emplace_back(make_random_batch(workload.model, {seeds.bits()})));
     }
     if (ranks_.rank() == 0) {
-    fmt::print(stderr, "No --input: using random batches ({}, seed {}) with Zipf ids.\n",
-               batches.size(), shared_.seed);
+      fmt::print(stderr, "No --input: using random batches ({}, seed {}) with Zipf ids.\n",
+                 batches.size(), shared_.seed);
     }
     return batches;
   }

@@ -39,7 +39,8 @@ Latency time_forward(const ShardedModel& model, std::span<const Batch> batches,
     const Clock::time_point start = Clock::now();
     for (int64_t i = 0; i < kFewestCalls; ++i) model.forward(batches[next++ % batches.size()]);
     const double each = std::chrono::duration<double>(Clock::now() - start).count() / kFewestCalls;
-    options.calls = ranks.gather({std::max<int64_t>(std::llround(options.seconds / each), kFewestCalls)})[0][0];
+    options.calls =
+        ranks.gather({std::max<int64_t>(std::llround(options.seconds / each), kFewestCalls)})[0][0];
   }
 
   std::vector<double> times_us;

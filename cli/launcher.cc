@@ -98,7 +98,8 @@ class Launcher {
     for (int rank = 0; rank < world_size; ++rank) {
       FileDescriptor error_file(memfd_create("error", MFD_CLOEXEC));
       const pid_t pid = error_file.get() < 0 ? -1 : fork();
-      if (pid < 0) fail(ErrorKind::kUnavailable, "cannot start rank {}: {}", rank, std::strerror(errno));
+      if (pid < 0)
+        fail(ErrorKind::kUnavailable, "cannot start rank {}: {}", rank, std::strerror(errno));
       if (pid > 0) {
         children_.push_back({pid, std::move(error_file)});
         continue;
@@ -106,7 +107,8 @@ class Launcher {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       if (getppid() != launcher) _exit(kExitFailure);
       signals_.restore();
-      for (const char* name : {"GLOO_SOCKET_IFNAME", "TORCHELASTIC_USE_AGENT_STORE", "SHARDWRIGHT_LISTEN_FD"}) {
+      for (const char* name :
+           {"GLOO_SOCKET_IFNAME", "TORCHELASTIC_USE_AGENT_STORE", "SHARDWRIGHT_LISTEN_FD"}) {
         unsetenv(name);
       }
       for (const char* name : {"RANK", "LOCAL_RANK"}) set_variable(name, rank);
@@ -135,7 +137,8 @@ class Launcher {
         child.status = status;
         if (status != 0) give_up = std::min(give_up, Clock::now() + kGrace);
       }
-      if (std::ranges::all_of(children_, [](const Child& c) { return c.status.has_value(); })) break;
+      if (std::ranges::all_of(children_, [](const Child& c) { return c.status.has_value(); }))
+        break;
     }
     kill_the_rest();
   }
@@ -152,9 +155,11 @@ class Launcher {
     const int status = *cause->status;
     const auto rank = cause - children_.begin();
     if (WIFSIGNALED(status)) {
-      const auto witness = std::ranges::find_if(children_, [](const Child& c) { return !c.message().empty(); });
+      const auto witness =
+          std::ranges::find_if(children_, [](const Child& c) { return !c.message().empty(); });
       fail(ErrorKind::kUnavailable, "rank {} was ended by signal {} ({}){}", rank, WTERMSIG(status),
-           strsignal(WTERMSIG(status)), witness == children_.end() ? "" : "; " + witness->message());
+           strsignal(WTERMSIG(status)),
+           witness == children_.end() ? "" : "; " + witness->message());
     }
     const int code = WEXITSTATUS(status);
     const std::string message = cause->message();

@@ -19,17 +19,20 @@
 namespace shardwright::cli {
 namespace {
 
-std::vector<std::string> as_rank(std::span<const char* const> arguments, const RankSupport& support) {
+std::vector<std::string> as_rank(std::span<const char* const> arguments,
+                                 const RankSupport& support) {
   std::vector<std::string> command = support.rank_program;
   if (command.empty()) {
-    command = {std::filesystem::read_symlink("/proc/self/exe").replace_filename("shardwright-rank")};
+    command = {
+        std::filesystem::read_symlink("/proc/self/exe").replace_filename("shardwright-rank")};
   }
   command.insert(command.end(), arguments.begin() + 1, arguments.end());
   return command;
 }
 
 // Here, as a rank of the group that a launcher has described, or in processes of its own.
-int run_command(Command& command, std::span<const char* const> arguments, const RankSupport& support) {
+int run_command(Command& command, std::span<const char* const> arguments,
+                const RankSupport& support) {
   auto* serving = dynamic_cast<ServingCommand*>(&command);
   if (serving == nullptr) return command.run();
   Ranks& ranks = serving->ranks();

@@ -15,7 +15,8 @@ namespace shardwright::cli {
 struct RankSupport {
   // Joins the group that the environment describes. Empty in a program that cannot.
   std::function<std::shared_ptr<Communicator>(std::chrono::milliseconds timeout)> join;
-  // What starts a program that can, before its arguments. Empty: `shardwright-rank`, beside this one.
+  // What starts a program that can, before its arguments. Empty: `shardwright-rank`, beside this
+  // one.
   std::vector<std::string> rank_program;
 };
 

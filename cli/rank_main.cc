@@ -1,5 +1,5 @@
-// `shardwright` hands over to this program to be one of several ranks, and so itself starts at once,
-// without LibTorch.
+// `shardwright` hands over to this program to be one of several ranks, and so itself starts at
+// once, without LibTorch.
 
 #include "shardwright/cli/program.h"
 #include "shardwright/comm/c10d/join.h"

@@ -31,7 +31,8 @@ void Ranks::declare(FlagSet& flags) {
 bool Ranks::is_per_rank(const std::string& path) { return path.find(kRankMark) != path.npos; }
 
 std::string Ranks::own_path(std::string path) const {
-  while (is_per_rank(path)) path.replace(path.find(kRankMark), kRankMark.size(), std::to_string(rank()));
+  while (is_per_rank(path))
+    path.replace(path.find(kRankMark), kRankMark.size(), std::to_string(rank()));
   return path;
 }
 
@@ -69,7 +70,8 @@ std::vector<std::vector<int64_t>> Ranks::gather(const std::vector<int64_t>& own)
 
 int Ranks::default_threads() const {
   const char* variable = in_group() ? std::getenv("LOCAL_WORLD_SIZE") : nullptr;
-  const long neighbours = variable == nullptr ? 1 : std::max(std::strtol(variable, nullptr, 10), 1L);
+  const long neighbours =
+      variable == nullptr ? 1 : std::max(std::strtol(variable, nullptr, 10), 1L);
   return static_cast<int>(std::max(make_thread_pool(0)->concurrency() / neighbours, 1L));
 }
 

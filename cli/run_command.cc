@@ -109,7 +109,8 @@ class RunCommand final : public ServingCommand {
 
  private:
   void check_output(const std::string& path, const Workload& workload) const {
-    shared_.protect_inputs(path, {inputs_.weights_path, inputs_.plan_path, ranks_.own_path(batch_path_)});
+    shared_.protect_inputs(path,
+                           {inputs_.weights_path, inputs_.plan_path, ranks_.own_path(batch_path_)});
     if (workload.file != nullptr) {
       for (const auto& weights : workload.file->paths()) require_different_files(path, weights);
     }

@@ -24,19 +24,22 @@ class VerifyCommand final : public ServingCommand {
   }
 
   int run() override {
-    if (ranks_.group.wire_dtype) refuse("--wire-dtype waives what `verify` checks; try it with `run`");
+    if (ranks_.group.wire_dtype)
+      refuse("--wire-dtype waives what `verify` checks; try it with `run`");
     const Workload workload = open_workload();
     const Serving serving = workload.options.topology.serving;
     // Only a rank that has the weights can compare.
     const int holder = ranks_.group.source_rank.value_or(0);
-    const bool one_each = !ranks_.group.source_rank && (!batch_path_ || Ranks::is_per_rank(*batch_path_));
+    const bool one_each =
+        !ranks_.group.source_rank && (!batch_path_ || Ranks::is_per_rank(*batch_path_));
     const bool has_batch = ranks_.has_batch(serving, one_each, holder);
     const bool leads = ranks_.rank() == holder;
     Batch batch;
     int64_t samples = 0;
     ranks_.together("verify", [&] {
       if (!has_batch) return;
-      batch = batch_path_ ? read_batch(ranks_.own_path(*batch_path_)) : random_batch(workload, leads);
+      batch =
+          batch_path_ ? read_batch(ranks_.own_path(*batch_path_)) : random_batch(workload, leads);
       samples = measure_batch(batch).samples;
     });
 
@@ -82,7 +85,7 @@ class VerifyCommand final : public ServingCommand {
         fmt::print(
             "OK       all {} values equal the unsharded reference bit for bit{}; at most {:.2g} "
             "from float64
-",
+            ",
             comparison.values,
             std::ranges::count(reordered, true) > 0 ? ", or within rounding if row-wise" : "",
             comparison.largest_error);
@@ -90,8 +93,9 @@ class VerifyCommand final : public ServingCommand {
     }
     ranks_.together("verify", [&] {
       if (own.not_identical == 0 && own.out_of_bound == 0) return;
-      fail(ErrorKind::kInternal, "{} of {} values differ from the reference, {} beyond rounding: {}",
-           own.not_identical, own.values, own.out_of_bound, own.first_fault);
+      fail(ErrorKind::kInternal,
+           "{} of {} values differ from the reference, {} beyond rounding: {}", own.not_identical,
+           own.values, own.out_of_bound, own.first_fault);
     });
     return kExitSuccess;
   }

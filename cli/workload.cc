@@ -76,7 +76,8 @@ void WorkloadFlags::declare_max_rows(FlagSet& flags) {
                   max_rows, int64_t{1});
 }
 
-Workload Workload::without_weights(Config config, const SharedFlags& shared, const WorkloadFlags& flags) {
+Workload Workload::without_weights(Config config, const SharedFlags& shared,
+                                   const WorkloadFlags& flags) {
   Workload workload{std::move(config.model), {config.topology, {}, shared.planner, shared.runtime}};
   if (flags.plan_path) workload.options.sharding_plan = read_plan(*flags.plan_path);
   return workload;
@@ -99,8 +100,8 @@ Workload Workload::open(const SharedFlags& shared, const WorkloadFlags& flags) {
   }
   if (flags.max_rows) shrink(workload, *flags.max_rows);
   if (!flags.quiet) {
-  fmt::print(stderr, "No --weights: using random weights (seed {}){}.\n", shared.seed,
-             flags.max_rows ? fmt::format(", at most {} rows a table", *flags.max_rows) : "");
+    fmt::print(stderr, "No --weights: using random weights (seed {}){}.\n", shared.seed,
+               flags.max_rows ? fmt::format(", at most {} rows a table", *flags.max_rows) : "");
   }
   workload.weights = std::make_shared<RandomWeights>(workload.model, shared.seed);
   return workload;

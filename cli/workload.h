@@ -37,7 +37,8 @@ struct Workload {
   // Says on standard error if it makes the weights up.
   static Workload open(const SharedFlags& shared, const WorkloadFlags& flags);
   // For a rank that is sent its shards. `config` has had the flags applied.
-  static Workload without_weights(Config config, const SharedFlags& shared, const WorkloadFlags& flags);
+  static Workload without_weights(Config config, const SharedFlags& shared,
+                                  const WorkloadFlags& flags);
 
   ShardResult shard() const;
 };

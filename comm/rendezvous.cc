@@ -42,9 +42,10 @@ bool launched_as_rank() {
 Rendezvous rendezvous_from_environment() {
   for (const char* name : kRequired) {
     if (!variable(name).empty()) continue;
-    refuse("{} is not set; joining a group takes RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, "
-           "which torchrun sets",
-           name);
+    refuse(
+        "{} is not set; joining a group takes RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, "
+        "which torchrun sets",
+        name);
   }
   const int world_size = *number("WORLD_SIZE", 1, kMaxWorldSize);
   const int rank = *number("RANK", 0, world_size - 1);

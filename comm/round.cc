@@ -144,10 +144,11 @@ std::vector<Note> Round::confer(std::span<const Note> notes, const std::exceptio
   for (int peer = 0; peer < ranks; ++peer) {
     const auto& name = heard[peer].operation;
     if (name == own.operation) continue;
-    refuse("rank {} called {} while rank {} called {}; every rank must make the same calls in "
-           "the same order",
-           communicator_.rank(), operation_, peer,
-           printable(std::string(name.begin(), std::ranges::find(name, '\0'))));
+    refuse(
+        "rank {} called {} while rank {} called {}; every rank must make the same calls in "
+        "the same order",
+        communicator_.rank(), operation_, peer,
+        printable(std::string(name.begin(), std::ranges::find(name, '\0'))));
   }
 
   const auto first = std::ranges::find_if(heard, [](const Header& h) { return h.complaint_bytes; });

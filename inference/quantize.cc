@@ -62,7 +62,11 @@ uint64_t digest_rows(const TableChunk& chunk, const TableConfig& table, const Te
   const auto bytes = static_cast<size_t>(row_bytes(table.type(), table.embedding_dim));
   uint64_t sum = 0;
   for (int64_t row = 0; row < rows.rows(); ++row) {
-    sum += Digest().add(chunk.table).add(chunk.first_row + row).add(std::span(rows.at(row), bytes)).value();
+    sum += Digest()
+               .add(chunk.table)
+               .add(chunk.first_row + row)
+               .add(std::span(rows.at(row), bytes))
+               .value();
   }
   return sum;
 }
@@ -186,7 +190,8 @@ class Quantizer {
   void write_remapping(const TableReader& reader, SafetensorsWriter& writer) {
     const int64_t ids = reader.has_remapping() ? reader.table().config->num_embeddings : 0;
     for (int64_t id = 0; id < ids; id += TableReader::kRemappingChunk) {
-      const Tensor map = reader.read_remapping(id, std::min(TableReader::kRemappingChunk, ids - id));
+      const Tensor map =
+          reader.read_remapping(id, std::min(TableReader::kRemappingChunk, ids - id));
       writer.append(remapping_name(reader.table()), map.view);
       digest_.add(std::span<const std::byte>(map.view.data, map.view.size_bytes()));
     }

@@ -50,7 +50,8 @@ ShardResult shard(const std::function<void(Inputs&)>& prepare, const ShardOption
     together(*communicator, "load", [&](const GiveUpCheck& /*check*/) {
       check_group_options(group);
       prepare(inputs);
-      if (group.source_rank == communicator->rank()) config = format_config(complete_model(*inputs.model));
+      if (group.source_rank == communicator->rank())
+        config = format_config(complete_model(*inputs.model));
     });
     config = Round(*communicator, "load").gather_text(config)[group.source_rank.value_or(0)];
     together(*communicator, "load", [&](const GiveUpCheck& /*check*/) {
@@ -79,10 +80,9 @@ ShardingPlan choose_plan(const Model& model, const ShardOptions& options) {
     return plan;
   }
   const std::optional<ShardingPlan>& pinned = options.planner.pinned;
-  PlanResult result = plan_model(
-      completed,
-      pinned ? topology_for_plan(stated, *pinned) : complete_topology(stated),
-      options.planner);
+  PlanResult result =
+      plan_model(completed, pinned ? topology_for_plan(stated, *pinned) : complete_topology(stated),
+                 options.planner);
   if (!result.plan) fail(ErrorKind::kNoPlan, "{}", describe_no_plan(result));
   return *std::move(result.plan);
 }

@@ -9,7 +9,8 @@ namespace shardwright {
 
 Comparison compare_with_reference(const Model& model, const WeightSource& weights,
                                   const Batch& batch, std::span<const NamedOutput> outputs,
-                                  const ProgressCallback& progress, const std::vector<bool>& reordered_tables) {
+                                  const ProgressCallback& progress,
+                                  const std::vector<bool>& reordered_tables) {
   const Reference reference(model, weights, batch);
   if (!std::ranges::equal(reference.outputs(), outputs, {}, &ModelOutput::full_name,
                           &NamedOutput::full_name)) {
@@ -33,7 +34,8 @@ Comparison compare_with_reference(const Model& model, const WeightSource& weight
 std::vector<bool> reordered_tables(const Model& model, const ShardingPlan& plan) {
   std::set<std::pair<std::string_view, std::string_view>> row_wise;
   for (const TableSharding& table : plan.tables) {
-    if (table.sharding_type == ShardingType::kRowWise) row_wise.emplace(table.module_path, table.table);
+    if (table.sharding_type == ShardingType::kRowWise)
+      row_wise.emplace(table.module_path, table.table);
   }
   std::vector<bool> reordered;
   for (const auto [module, table] : list_tables(model)) {

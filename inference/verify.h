@@ -19,7 +19,7 @@ namespace shardwright {
 Comparison compare_with_reference(const Model& model, const WeightSource& weights,
                                   const Batch& batch, std::span<const NamedOutput> outputs,
                                   const ProgressCallback& progress = {},
- const std::vector<bool>& reordered_tables = {});
+                                  const std::vector<bool>& reordered_tables = {});
 
 // By table index: those whose sums a group of processes adds up from several ranks' parts.
 std::vector<bool> reordered_tables(const Model& model, const ShardingPlan& plan);

@@ -154,8 +154,8 @@ int64_t LocalRunner::run(const BoundBatch& batch, std::span<const MutableTensorV
   std::atomic<int64_t> bad_ids = 0;
   executor.parallel_for(tasks, [&](int64_t task) {
     Worker worker(batch, matrices);
-    costs_.for_each_part(task, tasks,
-                         [&](size_t i, double from, double to) { worker.run(lookups[i], from, to); });
+    costs_.for_each_part(
+        task, tasks, [&](size_t i, double from, double to) { worker.run(lookups[i], from, to); });
     bad_ids += worker.finish();
   });
   return bad_ids;

@@ -1,6 +1,6 @@
 // Runs a schedule's lookups on this process's threads. Ids are read where the caller has them, and
-// results are written straight to their columns of the output. A row-wise table whose shards are all at
-// hand is summed in id order too, and gives exactly the unsharded result.
+// results are written straight to their columns of the output. A row-wise table whose shards are
+// all at hand is summed in id order too, and gives exactly the unsharded result.
 
 #pragma once
 

@@ -45,10 +45,11 @@ struct Schedule {
   std::vector<std::string_view> features;            // The keys that a batch must have.
   std::vector<Demand> demands;                       // In the layout's order, whatever the plan.
   std::vector<std::vector<size_t>> matrix_features;  // The feature of each slot of each matrix.
-  std::vector<Lookup> lookups;  // In the stripes that are at hand.
+  std::vector<Lookup> lookups;                       // In the stripes that are at hand.
 };
 
-// Rough, and only for sharing work among threads: reading one stored row, and writing one output row.
+// Rough, and only for sharing work among threads: reading one stored row, and writing one output
+// row.
 float id_cost_ns(const ResidentColumns& table);
 float row_cost_ns(int64_t output_bytes);
 

@@ -171,8 +171,8 @@ ShardedModel ShardedModel::load(Model model, Topology topology, const ShardingPl
   auto weights = std::make_shared<const ResidentWeights>(
       std::move(model), topology, placement, source,
       ResidentWeights::LoadOptions{*runtime.executor, options.load_progress});
-  return ShardedModel(std::make_shared<Engine>(std::move(weights), OutputSpec{},
-                                               std::move(topology), kept()));
+  return ShardedModel(
+      std::make_shared<Engine>(std::move(weights), OutputSpec{}, std::move(topology), kept()));
 }
 
 Outputs ShardedModel::forward(const Batch& batch) const {
@@ -181,8 +181,9 @@ Outputs ShardedModel::forward(const Batch& batch) const {
     const std::vector<OutputMatrix>& matrices = layout().matrices;
     outputs.matrices.reserve(matrices.size());
     for (size_t m = 0; m < matrices.size(); ++m) {
-      OutputTensor& tensor = outputs.matrices.emplace_back(OutputTensor{
-          engine_->output_pool->matrix(layout().dtype, call->batch.rows_of(m), matrices[m].columns)});
+      OutputTensor& tensor =
+          outputs.matrices.emplace_back(OutputTensor{engine_->output_pool->matrix(
+              layout().dtype, call->batch.rows_of(m), matrices[m].columns)});
       if (matrices[m].is_sequence) tensor.lengths = call->batch.sequence_lengths(m);
       call->matrices.push_back(tensor.values.view);
     }
@@ -236,8 +237,8 @@ std::vector<int64_t> ShardedModel::output_rows(const Batch& batch) const {
 }
 
 ShardedModel ShardedModel::select(const OutputSpec& spec) const {
-  return ShardedModel(
-      std::make_shared<Engine>(engine_->schedule.weights, spec, topology(), engine_->options, engine_->group));
+  return ShardedModel(std::make_shared<Engine>(engine_->schedule.weights, spec, topology(),
+                                               engine_->options, engine_->group));
 }
 
 const OutputLayout& ShardedModel::layout() const { return *engine_->schedule.layout; }

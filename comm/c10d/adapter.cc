@@ -101,7 +101,8 @@ class C10dTransport final : public Transport {
       const int peer = (own + step) % ranks;
       start(peer, send[peer], &c10d::Backend::send);
     }
-    if (started) with_peer(-1, deadline, [&] { works.emplace_back(-1, backend_->endCoalescing()); });
+    if (started)
+      with_peer(-1, deadline, [&] { works.emplace_back(-1, backend_->endCoalescing()); });
     if (!send[own].empty()) copy(as_vector(send[own]), as_vector(receive[own]));
     for (const auto& [peer, work] : works) {
       with_peer(peer, deadline, [&] { work->wait(time_left(deadline)); });

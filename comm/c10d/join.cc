@@ -71,7 +71,8 @@ void call_the_roll(c10d::Store& store, const Rendezvous& at, Deadline deadline) 
       ranks.append(i == 0 ? "" : ", ").append(std::to_string(missing[i]));
     }
     fail(ErrorKind::kUnavailable, "rank{} {}{} had not joined when {}",
-         missing.size() == 1 ? "" : "s", ranks, missing.size() > kMostNamed ? " and more" : "", how);
+         missing.size() == 1 ? "" : "s", ranks, missing.size() > kMostNamed ? " and more" : "",
+         how);
   };
   for (milliseconds pause(1);; pause = std::min(2 * pause, milliseconds(50))) {
     std::vector<int> still_missing;

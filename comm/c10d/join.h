@@ -16,7 +16,8 @@ namespace shardwright {
 //
 // A rank listens on the interface in GLOO_SOCKET_IFNAME, or else on the address by which it reaches
 // the master. If the master is "localhost" or a loopback address, nothing listens anywhere else.
-std::shared_ptr<Communicator> join_group(const Rendezvous& rendezvous = rendezvous_from_environment(),
-                                         std::chrono::milliseconds timeout = kDefaultTimeout);
+std::shared_ptr<Communicator> join_group(
+    const Rendezvous& rendezvous = rendezvous_from_environment(),
+    std::chrono::milliseconds timeout = kDefaultTimeout);
 
 }  // namespace shardwright

@@ -247,7 +247,8 @@ int64_t GroupedLookup::forward_into(const KeyedJaggedTensor& features,
              matrices().size());
     }
     views.reserve(buffers.size());
-    for (const at::Tensor& buffer : buffers) views.push_back(view_buffer(buffer, "an output buffer"));
+    for (const at::Tensor& buffer : buffers)
+      views.push_back(view_buffer(buffer, "an output buffer"));
   } catch (const Error&) {
     if (engine) engine->sit_out();  // The other ranks of a group are waiting for this turn.
     throw;

@@ -220,7 +220,8 @@ ShardingPlan shard_quant_model(torch::nn::Module& root, const ShardOptions& opti
                                int64_t batch_size) {
   const Collections collections = find_collections(root);
   return shard_with(collections, batch_size, [&](const Model& model) {
-    if (!options.runtime.group.reads_weights()) return shard_quant_model(model, no_weights(), options);
+    if (!options.runtime.group.reads_weights())
+      return shard_quant_model(model, no_weights(), options);
     return shard_quant_model(model, weights_of(collections), options);
   });
 }

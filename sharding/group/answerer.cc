@@ -74,7 +74,8 @@ void Answerer::add_message(int sender, MutableBytes bytes, MutableBytes answer) 
     if (question.weighting == Weighting::kByPosition) {
       lookup.position_weights = table.position_weights(question.table_feature);
       for (int64_t bag = lookup.first_bag; bag < lookup.first_bag + lookup.bags; ++bag) {
-        require_sound(offsets[bag + 1] - offsets[bag] <= std::ssize(lookup.position_weights), sender);
+        require_sound(offsets[bag + 1] - offsets[bag] <= std::ssize(lookup.position_weights),
+                      sender);
       }
     } else if (question.weighting == Weighting::kPositions) {
       const std::span<const float> by_position = table.position_weights(question.table_feature);

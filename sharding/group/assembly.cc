@@ -97,7 +97,8 @@ class Assembler {
     stride_ = ask.answer_row_bytes * (widen ? 2 : 1);
     sources_.resize(count);
     if (widen) {
-      widened_.lay_out(count, [&](size_t l) { return piece_.leg(ask.first_leg + l).rows * stride_; });
+      widened_.lay_out(count,
+                       [&](size_t l) { return piece_.leg(ask.first_leg + l).rows * stride_; });
     }
     for (size_t l = 0; l < count; ++l) {
       const Piece::LegPart& leg = piece_.leg(ask.first_leg + l);

@@ -105,14 +105,15 @@ bool Group::take_turn(const Request* request, bool leaving, const std::exception
   const Request* at_hand = request;
   std::exception_ptr failure;  // Of this rank's request alone.
   std::vector<Status> heard;
-  const auto any = [&](int64_t Status::*flag) { return std::ranges::any_of(heard, flag); };
+  const auto any = [&](int64_t Status::* flag) { return std::ranges::any_of(heard, flag); };
   do {
     Status own{.is_leaving = leaving, .version = version_};
     asking_ = false;
     if (request != nullptr) {
       failure = complaint_of([&] {
         if (at_hand != nullptr) piece_.start(request->routes, request->batch);
-        if (at_hand && same_batch) own.request_digest = digest_request(request->routes, request->batch);
+        if (at_hand && same_batch)
+          own.request_digest = digest_request(request->routes, request->batch);
         piece_.advance(quotas_);
         if (!same_batch) write_questions(piece_, questions_out_);
         answers_in_.lay_out(piece_.shared_region() + 1,
@@ -165,7 +166,8 @@ std::vector<Group::Status> Group::confer(Round& round, Status own,
       refuse("ranks 0 and {} called models with different weights or plans", rank);
     }
     if (!route_options_.same_batch) continue;
-    if (theirs.has_batch != heard[0].has_batch || theirs.request_digest != heard[0].request_digest) {
+    if (theirs.has_batch != heard[0].has_batch ||
+        theirs.request_digest != heard[0].request_digest) {
       refuse("serving is same_batch, but ranks 0 and {} have different batches or outputs", rank);
     }
   }

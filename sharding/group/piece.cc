@@ -67,7 +67,8 @@ void Piece::route(size_t ask_index) {
       *owner++ = -1;
       return;
     }
-    const int32_t leg = ask.segment_legs[&find_segment(table.segments, row) - table.segments.data()];
+    const int32_t leg =
+        ask.segment_legs[&find_segment(table.segments, row) - table.segments.data()];
     *owner++ = leg;
     ++streams[leg].ids;
   });
@@ -100,7 +101,8 @@ void Piece::lay_out_messages() {
     for (size_t l = ask.first_leg; l < ask.first_leg + ask.legs; ++l) {
       const Leg& leg = routes.legs[l];
       const size_t region = shared ? shared_region() : leg.rank;
-      const int64_t rows = ask.is_sequence() ? streams_[leg.stream].ids : features_[ask.feature].bags;
+      const int64_t rows =
+          ask.is_sequence() ? streams_[leg.stream].ids : features_[ask.feature].bags;
       legs_[l] = {region, answer_bytes_[region], rows};
       bytes = round_up(rows * ask.answer_row_bytes, kAnswerAlignment);
       if (!shared) answer_bytes_[region] += bytes;

@@ -1,6 +1,6 @@
-// The part of a batch that one round carries, measured: what each rank is sent, and what it answers.
-// A batch that fits the buffers is one piece. A larger one is cut at the same fraction of every
-// feature's bags.
+// The part of a batch that one round carries, measured: what each rank is sent, and what it
+// answers. A batch that fits the buffers is one piece. A larger one is cut at the same fraction of
+// every feature's bags.
 
 #pragma once
 

@@ -14,7 +14,8 @@ void write_whole_stream(const Piece& piece, size_t index, const Message& message
   int64_t* ends = message.offsets().as<int64_t>() + to.first_bag + 1;
   BagLengths(batch).visit([&](const auto& length_of) {
     int64_t end = to.first_id;
-    for (int64_t bag = 0; bag < from.bags; ++bag) ends[bag] = end += length_of(from.first_bag + bag);
+    for (int64_t bag = 0; bag < from.bags; ++bag)
+      ends[bag] = end += length_of(from.first_bag + bag);
   });
   copy_elements(batch.values.slice_rows(from.first_id, from.ids),
                 message.ids().slice_rows(to.first_id, to.ids));

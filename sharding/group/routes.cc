@@ -78,8 +78,10 @@ void add_legs(Routes& routes) {
     }
     for (const int rank : ranks) {
       size_t stream = routes.streams.size();
-      if (!ask.is_routed) stream = whole_streams.try_emplace({rank, ask.feature}, stream).first->second;
-      if (stream == routes.streams.size()) routes.streams.push_back({rank, ask.feature, ask.is_routed});
+      if (!ask.is_routed)
+        stream = whole_streams.try_emplace({rank, ask.feature}, stream).first->second;
+      if (stream == routes.streams.size())
+        routes.streams.push_back({rank, ask.feature, ask.is_routed});
       routes.streams[stream].has_weights |=
           ask.weighting == Weighting::kBatch || ask.weighting == Weighting::kPositions;
       routes.legs.push_back({rank, stream});

@@ -40,7 +40,8 @@ struct Parcel {
 Delivery deliver(const Parcel& parcel, const TableConfig& config, const ResidentShard& part) {
   Delivery to{&part, parcel.first, parcel.count};
   if (parcel.cargo == Cargo::kRows) {
-    const int64_t end = std::min(parcel.first + parcel.count, part.shard.row_offset + part.shard.rows);
+    const int64_t end =
+        std::min(parcel.first + parcel.count, part.shard.row_offset + part.shard.rows);
     to.first = std::max(parcel.first, part.shard.row_offset);
     to.count = std::max<int64_t>(end - to.first, 0);
     to.shard_offset = (to.first - part.shard.row_offset) * part.layout.row_stride_bytes;
@@ -52,7 +53,8 @@ Delivery deliver(const Parcel& parcel, const TableConfig& config, const Resident
   } else {
     constexpr int64_t kBytes = sizeof(float);
     to.shard_offset = part.layout.position_weights_offset;
-    for (int64_t f = 0; f < parcel.first; ++f) to.shard_offset += config.position_weight_count(f) * kBytes;
+    for (int64_t f = 0; f < parcel.first; ++f)
+      to.shard_offset += config.position_weight_count(f) * kBytes;
     to.bytes = parcel.count * kBytes;
   }
   return to;

@@ -52,7 +52,8 @@ std::vector<View> views_of(std::vector<Values>& pieces) {
 // Notes what a back end is handed. It can claim that the memory is a GPU's.
 class Spy final : public Transport {
  public:
-  Spy(std::shared_ptr<Transport> inner, DeviceId device) : inner_(std::move(inner)), device_(device) {}
+  Spy(std::shared_ptr<Transport> inner, DeviceId device)
+      : inner_(std::move(inner)), device_(device) {}
 
   int rank() const override { return inner_->rank(); }
   int world_size() const override { return inner_->world_size(); }
@@ -93,7 +94,8 @@ TEST_P(Collectives, AllToAllMovesUnevenAndEmptyPieces) {
     run(world_size, [](TestRank& me) {
       // Some are larger than any socket's buffer.
       const auto piece = [](int from, int to) {
-        return counting(1'000'000 * (10 * from + to), (from + 2 * to) % 3 * (from == 1 ? 300'000 : 5) + (from == to));
+        return counting(1'000'000 * (10 * from + to),
+                        (from + 2 * to) % 3 * (from == 1 ? 300'000 : 5) + (from == to));
       };
       std::vector<Values> send;
       std::vector<Values> receive;
@@ -102,7 +104,8 @@ TEST_P(Collectives, AllToAllMovesUnevenAndEmptyPieces) {
         receive.emplace_back(piece(peer, me.rank).size(), -1);
       }
       me->all_to_all(views_of<TensorView>(send), views_of<MutableTensorView>(receive));
-      for (int peer = 0; peer < me.world_size; ++peer) EXPECT_TRUE(receive[peer] == piece(peer, me.rank));
+      for (int peer = 0; peer < me.world_size; ++peer)
+        EXPECT_TRUE(receive[peer] == piece(peer, me.rank));
     });
   }
 }
@@ -115,7 +118,8 @@ TEST_P(Collectives, ScatterIsUnevenFromAnySourceAndShowsNoPadding) {
       Values expected = pieces[me.rank];
       expected.insert(expected.end(), {-1, -1});
       if (me.rank != source) pieces.clear();
-      me->scatter(views_of<TensorView>(pieces), writable(buffer).slice_rows(0, std::ssize(buffer) - 2), source);
+      me->scatter(views_of<TensorView>(pieces),
+                  writable(buffer).slice_rows(0, std::ssize(buffer) - 2), source);
       EXPECT_EQ(buffer, expected);
     }
   });
@@ -147,12 +151,14 @@ TEST_P(Collectives, AllReduceSumsEveryTypeAtAnyLength) {
     std::vector<double> fp64 = {half};
     std::vector<uint16_t> fp16 = {float_to_fp16(half)};
     std::vector<uint16_t> bf16 = {float_to_bf16(half)};
-    for (const auto& view : {writable(int32), writable(fp32), writable(fp64, ScalarType::kFloat64),
-                             writable(fp16, ScalarType::kFloat16), writable(bf16, ScalarType::kBFloat16)}) {
+    for (const auto& view :
+         {writable(int32), writable(fp32), writable(fp64, ScalarType::kFloat64),
+          writable(fp16, ScalarType::kFloat16), writable(bf16, ScalarType::kBFloat16)}) {
       me->all_reduce(view);
     }
     EXPECT_EQ(int32[0], -3);
-    for (const double sum : {double{fp32[0]}, fp64[0], double{fp16_to_float(fp16[0])}, double{bf16_to_float(bf16[0])}}) {
+    for (const double sum : {double{fp32[0]}, fp64[0], double{fp16_to_float(fp16[0])},
+                             double{bf16_to_float(bf16[0])}}) {
       EXPECT_EQ(sum, 4.5);
     }
   });
@@ -174,7 +180,9 @@ TEST_P(Collectives, EveryCollectivePacksStridedViewsAndWritesThemBack) {
   run(2, [](TestRank& me) {
     Values in = counting(10 * me.rank, 4);
     Values out(6, -1);
-    const auto column = [](Values& values, int64_t c) { return matrix(values, std::ssize(values) / 2).slice_columns(c, 1); };
+    const auto column = [](Values& values, int64_t c) {
+      return matrix(values, std::ssize(values) / 2).slice_columns(c, 1);
+    };
     const std::vector<TensorView> send = {column(in, 0), column(in, 1)};
     const std::vector<MutableTensorView> receive = {column(out, 0), column(out, 2)};
     const int64_t r = me.rank;
@@ -193,7 +201,8 @@ TEST_P(Collectives, EveryCollectivePacksStridedViewsAndWritesThemBack) {
 TEST_P(Collectives, InputsMayLieWhereOutputsGo) {
   run(3, [](TestRank& me) {
     std::vector<Values> pieces;
-    for (int peer = 0; peer < 3; ++peer) pieces.push_back(counting(1'000'000 * (10 * me.rank + peer), 200'000));
+    for (int peer = 0; peer < 3; ++peer)
+      pieces.push_back(counting(1'000'000 * (10 * me.rank + peer), 200'000));
     me->all_to_all(views_of<TensorView>(pieces), views_of<MutableTensorView>(pieces));
     for (int peer = 0; peer < 3; ++peer) {
       EXPECT_TRUE(pieces[peer] == counting(1'000'000 * (10 * peer + me.rank), 200'000));
@@ -231,14 +240,18 @@ TEST_P(Collectives, TheBuffersDevicePicksTheBackEnd) {
     EXPECT_EQ(std::pair(cpu->exchanges, cuda->exchanges), std::pair(3, 1));
 
     std::vector<Values> all = {{0}, {0}};
-    EXPECT_MENTIONS(refusal([&] { both.all_gather(on(kGpu, writable(values)), views_of<MutableTensorView>(all)); }),
+    EXPECT_MENTIONS(refusal([&] {
+                      both.all_gather(on(kGpu, writable(values)), views_of<MutableTensorView>(all));
+                    }),
                     "buffers lie on cuda:0 and on cpu");
     EXPECT_MENTIONS(refusal([&] { both.all_reduce(on({DeviceType::kCuda, 1}, writable(values))); }),
                     "lies on cuda:1, but this rank's back end is on cuda:0");
-    EXPECT_MENTIONS(refusal([&] { both.broadcast(on(me.rank == 0 ? kGpu : DeviceId{}, writable(values)), 0); }),
-                    "sends int64 [1] on cuda to rank 1, which expects int64 [1] on cpu");
-    EXPECT_MENTIONS(refusal([&] { me->all_reduce(on(kGpu, writable(values))); }),
-                    "all_reduce: a buffer lies on cuda, but this group has a back end only for cpu");
+    EXPECT_MENTIONS(
+        refusal([&] { both.broadcast(on(me.rank == 0 ? kGpu : DeviceId{}, writable(values)), 0); }),
+        "sends int64 [1] on cuda to rank 1, which expects int64 [1] on cpu");
+    EXPECT_MENTIONS(
+        refusal([&] { me->all_reduce(on(kGpu, writable(values))); }),
+        "all_reduce: a buffer lies on cuda, but this group has a back end only for cpu");
 
     Communicator gpu_only({nullptr, cuda});
     gpu_only.all_reduce(on(kGpu, writable(values)));
@@ -253,13 +266,19 @@ TEST_P(Collectives, AllRanksHearOfSizesThatDisagreeAndCarryOn) {
     std::vector<Values> receive(3, Values{-1, -1});
     if (me.rank == 2) receive[1].push_back(-1);
     const std::vector<Values> before = receive;
-    EXPECT_MENTIONS(refusal([&] { me->all_to_all(views_of<TensorView>(send), views_of<MutableTensorView>(receive)); }),
-                    "all_to_all: rank 1 sends int64 [2] on cpu to rank 2, which expects int64 [3] on cpu");
-    EXPECT_MENTIONS(refusal([&] { me->all_gather(view_of(send[0]), views_of<MutableTensorView>(receive)); }),
-                    "all_gather: rank 1 sends");
-    EXPECT_MENTIONS(refusal([&] { me->scatter(views_of<TensorView>(send), writable(receive[1]), 0); }),
-                    "scatter: rank 0 sends");
-    EXPECT_MENTIONS(refusal([&] { me->broadcast(writable(receive[1]), 2); }), "broadcast: rank 2 sends");
+    EXPECT_MENTIONS(
+        refusal([&] {
+          me->all_to_all(views_of<TensorView>(send), views_of<MutableTensorView>(receive));
+        }),
+        "all_to_all: rank 1 sends int64 [2] on cpu to rank 2, which expects int64 [3] on cpu");
+    EXPECT_MENTIONS(
+        refusal([&] { me->all_gather(view_of(send[0]), views_of<MutableTensorView>(receive)); }),
+        "all_gather: rank 1 sends");
+    EXPECT_MENTIONS(
+        refusal([&] { me->scatter(views_of<TensorView>(send), writable(receive[1]), 0); }),
+        "scatter: rank 0 sends");
+    EXPECT_MENTIONS(refusal([&] { me->broadcast(writable(receive[1]), 2); }),
+                    "broadcast: rank 2 sends");
     EXPECT_MENTIONS(refusal([&] { me->all_reduce(writable(receive[1])); }), "int64 [3] on cpu");
     EXPECT_EQ(receive, before);
     me->all_reduce(writable(send[0]));
@@ -271,17 +290,20 @@ TEST_P(Collectives, OneRanksMistakeIsReportedOnAll) {
   run(3, [](TestRank& me) {
     Values values = {1, 2};
     std::vector<Values> all(me.rank == 1 ? 2 : 3, values);
-    EXPECT_MENTIONS(refusal([&] { me->all_gather(view_of(values), views_of<MutableTensorView>(all)); }),
-                    "there are 2 pieces to receive, but the group has 3 ranks");
+    EXPECT_MENTIONS(
+        refusal([&] { me->all_gather(view_of(values), views_of<MutableTensorView>(all)); }),
+        "there are 2 pieces to receive, but the group has 3 ranks");
     EXPECT_MENTIONS(refusal([&] { me->broadcast(writable(values), me.rank == 2 ? 3 : 0); }),
                     "the source is rank 3, but the ranks are 0 to 2");
     EXPECT_MENTIONS(refusal([&] { me->broadcast(writable(values), me.rank); }), "as the source");
     MutableTensorView expanded = writable(values);
     expanded.strides[0] = me.rank == 0 ? 0 : 1;
     EXPECT_MENTIONS(refusal([&] { me->all_reduce(expanded); }), "overlaps itself");
-    EXPECT_MENTIONS(refusal([&] { me->all_gather(view_of(all[0]), std::vector(3, writable(values))); }),
-                    "two output buffers overlap");
-    const std::string mixed = refusal([&] { me.rank == 1 ? me->barrier() : me->all_reduce(writable(values)); });
+    EXPECT_MENTIONS(
+        refusal([&] { me->all_gather(view_of(all[0]), std::vector(3, writable(values))); }),
+        "two output buffers overlap");
+    const std::string mixed =
+        refusal([&] { me.rank == 1 ? me->barrier() : me->all_reduce(writable(values)); });
     EXPECT_MENTIONS(mixed, "rank 1 called barrier");
     EXPECT_MENTIONS(mixed, "called all_reduce");
     me->barrier();

@@ -23,9 +23,7 @@ std::string timely_outage(const std::function<void()>& action) {
   return message;
 }
 
-void sum_one(const TestRank& me) {
-  me->all_reduce(Tensor::vector(ScalarType::kInt64, 1).view);
-}
+void sum_one(const TestRank& me) { me->all_reduce(Tensor::vector(ScalarType::kInt64, 1).view); }
 
 ON_EACH_BACKEND(Failure);
 
@@ -39,7 +37,8 @@ TEST_P(Failure, ARankThatDiesFailsEverySurvivor) {
       }
       const std::string message = timely_outage([&] { sum_one(me); });
       EXPECT_MENTIONS(message, "all_reduce (round 1, header) failed");
-      EXPECT_MENTIONS(outage([&] { me->barrier(); }), "barrier cannot run, because the group is broken: " + message);
+      EXPECT_MENTIONS(outage([&] { me->barrier(); }),
+                      "barrier cannot run, because the group is broken: " + message);
     });
   }
 }
@@ -48,8 +47,9 @@ TEST_P(Failure, ARankThatStopsIsNamed) {
   run(2, [](TestRank& me) {
     me.set_timeout(kTimeout);
     if (me.rank == 0) me.freeze();
-    EXPECT_EQ(timely_outage([&] { me->barrier(); }),
-              "barrier (round 1, header) failed on rank 1: rank 0 did not answer (the timeout is 1.5 s)");
+    EXPECT_EQ(
+        timely_outage([&] { me->barrier(); }),
+        "barrier (round 1, header) failed on rank 1: rank 0 did not answer (the timeout is 1.5 s)");
   });
 }
 
@@ -80,11 +80,15 @@ TEST(Join, ChecksTheEnvironment) {
     clearenv();
     EXPECT_FALSE(launched_as_rank());
     EXPECT_MENTIONS(refusal(rendezvous_from_environment), "RANK is not set");
-    for (const auto& [name, value] : {std::pair{"RANK", "2"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "localhost"}, {"MASTER_PORT", "80x"}}) {
+    for (const auto& [name, value] : {std::pair{"RANK", "2"},
+                                      {"WORLD_SIZE", "2"},
+                                      {"MASTER_ADDR", "localhost"},
+                                      {"MASTER_PORT", "80x"}}) {
       setenv(name, value, 1);
     }
     EXPECT_TRUE(launched_as_rank());
-    EXPECT_MENTIONS(refusal(rendezvous_from_environment), "RANK is '2', but must be a whole number from 0 to 1");
+    EXPECT_MENTIONS(refusal(rendezvous_from_environment),
+                    "RANK is '2', but must be a whole number from 0 to 1");
     setenv("RANK", "1", 1);
     EXPECT_MENTIONS(refusal(rendezvous_from_environment), "MASTER_PORT is '80x'");
   });

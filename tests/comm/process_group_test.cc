@@ -37,15 +37,19 @@ TEST(ProcessGroup, CarriesAModuleTreeAndTheCallersOwnCollectives) {
   fork_ranks(2, [&](const Rendezvous& at) {
     const auto group = gloo_group(folder / "store", at.rank);
     const std::shared_ptr<Communicator> communicator = make_communicator(group);
-    EXPECT_MENTIONS(refusal([&] { communicator->backend_for({DeviceType::kCuda}); }), "only for cpu");
+    EXPECT_MENTIONS(refusal([&] { communicator->backend_for({DeviceType::kCuda}); }),
+                    "only for cpu");
 
     // Only rank 0 has weights. FP16 holds them exactly.
-    const EmbeddingBagCollection ebc(std::vector<TableConfig>{{.name = "t", .num_embeddings = 6, .embedding_dim = 2, .data_type = DataType::kFp16}},
-                                     at.rank == 0 ? at::kCPU : at::kMeta);
+    const EmbeddingBagCollection ebc(
+        std::vector<TableConfig>{
+            {.name = "t", .num_embeddings = 6, .embedding_dim = 2, .data_type = DataType::kFp16}},
+        at.rank == 0 ? at::kCPU : at::kMeta);
     const at::Tensor weight = at::arange(12.0).view({6, 2});
     if (at.rank == 0) ebc->parameters()[0].detach().copy_(weight);
-    shard_quant_model(*ebc, {.sharding_plan = ShardingPlan{{{"", "t", ShardingType::kRowWise, {0, 1}}}},
-                             .runtime = {.group = {communicator, 0}}});
+    shard_quant_model(*ebc,
+                      {.sharding_plan = ShardingPlan{{{"", "t", ShardingType::kRowWise, {0, 1}}}},
+                       .runtime = {.group = {communicator, 0}}});
 
     const KeyedJaggedTensor features(make_batch({{"t", {{at.rank, 5}}}}));
     {

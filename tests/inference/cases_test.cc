@@ -15,8 +15,9 @@ int64_t run_case(ConfigCase& one) {
   int64_t skipped_ids = 0;
   for (const int threads : {1, 3}) {
     one.options.runtime.threads = threads;
-    const Outputs outputs =
-        shard_quant_model(one.model, *one.weights, one.options).model.select(one.spec).forward(one.batch);
+    const Outputs outputs = shard_quant_model(one.model, *one.weights, one.options)
+                                .model.select(one.spec)
+                                .forward(one.batch);
     expect_unsharded(one.model, *one.weights, one.batch, outputs);
     EXPECT_EQ(outputs.layout->dtype, one.options.topology.output_dtype);
     if (one.spec.groups.empty()) {

@@ -24,10 +24,12 @@ TEST_P(CaseAcrossProcesses, HasItsOutcome) {
         one.options.topology.memory_bytes.clear();
         one.options.topology.serving = serving;
         one.options.runtime.group = {me.communicator};
-        if (serving == Serving::kSameBatch) one.options.runtime.group.source_rank = me.world_size - 1;
+        if (serving == Serving::kSameBatch)
+          one.options.runtime.group.source_rank = me.world_size - 1;
         const ShardResult sharded = shard_quant_model(one.model, *one.weights, one.options);
         const Outputs outputs = sharded.model.select(one.spec).forward(one.batch);
-        expect_unsharded(one.model, *one.weights, one.batch, outputs, reordered_tables(one.model, sharded.plan));
+        expect_unsharded(one.model, *one.weights, one.batch, outputs,
+                         reordered_tables(one.model, sharded.plan));
         return outputs.skipped_ids;
       });
     }
@@ -70,14 +72,16 @@ TEST_P(Answers, NoPlanOrWayOfServingChangesThem) {
         Random random(seed);
         const auto [model, weights, options] = draw_problem(me, seed, random);
         const bool reads = options.runtime.group.reads_weights();
-        const ShardResult sharded = shard_quant_model(model, reads ? weights : no_weights(), options);
+        const ShardResult sharded =
+            shard_quant_model(model, reads ? weights : no_weights(), options);
         // Otherwise each rank has its own batches, and its own choice of outputs.
         if (options.topology.serving == Serving::kPerRank) random = random.fork(me.rank);
         const ShardedModel selected = sharded.model.select(draw_outputs(model, random));
         for (int call = 0; call < 2; ++call) {
           const Batch batch = draw_batch(model, random);
           const int64_t rounds = me->traffic().rounds;
-          expect_unsharded(model, weights, batch, selected.forward(batch), reordered_tables(model, sharded.plan));
+          expect_unsharded(model, weights, batch, selected.forward(batch),
+                           reordered_tables(model, sharded.plan));
           cut_batches += me->traffic().rounds > rounds + 1 ? 1 : 0;
         }
       }
@@ -95,7 +99,8 @@ TEST_P(Answers, ANarrowWireOnlyRoundsThem) {
       auto [model, weights, options] = draw_problem(me, seed, random);
       const Batch batch = draw_batch(model, random);
       const Outputs exact = shard_quant_model(model, weights, options).model.forward(batch);
-      options.runtime.group.wire_dtype = seed % 2 == 0 ? ScalarType::kFloat16 : ScalarType::kBFloat16;
+      options.runtime.group.wire_dtype =
+          seed % 2 == 0 ? ScalarType::kFloat16 : ScalarType::kBFloat16;
       const Outputs narrow = shard_quant_model(model, weights, options).model.forward(batch);
       const Reference reference(model, weights, batch);
       for (const ModelOutput& output : reference.outputs()) {

@@ -32,19 +32,23 @@ Arguments operator+(Arguments a, const Arguments& b) {
 class Processes : public testing::Test {
  protected:
   void SetUp() override {
-    folder.write("config", R"({"tables": [{"name": "t", "num_embeddings": 3, "embedding_dim": 4}]})");
-    folder.write("plan", R"({"plan": {"ebc": {"t": {"sharding_type": "row_wise", "ranks": [1, 0]}}}})");
+    folder.write("config",
+                 R"({"tables": [{"name": "t", "num_embeddings": 3, "embedding_dim": 4}]})");
+    folder.write("plan",
+                 R"({"plan": {"ebc": {"t": {"sharding_type": "row_wise", "ranks": [1, 0]}}}})");
     folder.write("batch0", R"({"t": [[0, 2], []]})");
     folder.write("batch1", R"({"t": [[1]]})");
     const std::vector<float> rows = {0, 1, 102, 255, 5, 5, 5, 5, 10, 265, 12, 13};
     const std::string name = "ebc.embedding_bags.t.weight";
-    SafetensorsWriter writer(folder / "weights", {TensorSpec::of(name, ScalarType::kFloat32, {3, 4})});
+    SafetensorsWriter writer(folder / "weights",
+                             {TensorSpec::of(name, ScalarType::kFloat32, {3, 4})});
     writer.append(name, std::as_bytes(std::span(rows)));
     writer.commit();
   }
 
   Arguments command(const std::string& name) const {
-    return {name, folder / "config", "--weights", folder / "weights", "--plan", folder / "plan", "--processes"};
+    return {name,     folder / "config", "--weights",  folder / "weights",
+            "--plan", folder / "plan",   "--processes"};
   }
 
   std::vector<float> saved(const std::string& file) const {
@@ -56,8 +60,9 @@ class Processes : public testing::Test {
 };
 
 TEST_F(Processes, RunGivesEachRankItsOwnOutputs) {
-  const CommandResult result = run_shardwright(
-      command("run") + Arguments{"--input", folder / "batch{rank}", "-o", folder / "out{rank}", "--source-rank", "1"});
+  const CommandResult result =
+      run_shardwright(command("run") + Arguments{"--input", folder / "batch{rank}", "-o",
+                                                 folder / "out{rank}", "--source-rank", "1"});
   ASSERT_EQ(result.exit_code, 0) << result.err;
   EXPECT_EQ(saved("out0"), (std::vector<float>{10, 266, 114, 268, 0, 0, 0, 0}));
   EXPECT_EQ(saved("out1"), (std::vector<float>{5, 5, 5, 5}));
@@ -65,8 +70,9 @@ TEST_F(Processes, RunGivesEachRankItsOwnOutputs) {
 
 TEST_F(Processes, RunServesOneBatchInEveryWay) {
   for (const std::string serving : {"per_rank", "front_end", "same_batch"}) {
-    const CommandResult result = run_shardwright(
-        command("run") + Arguments{"--input", folder / "batch0", "-o", folder / serving, "--serving", serving});
+    const CommandResult result =
+        run_shardwright(command("run") + Arguments{"--input", folder / "batch0", "-o",
+                                                   folder / serving, "--serving", serving});
     ASSERT_EQ(result.exit_code, 0) << result.err;
     EXPECT_EQ(saved(serving), (std::vector<float>{10, 266, 114, 268, 0, 0, 0, 0}));
   }
@@ -75,10 +81,11 @@ TEST_F(Processes, RunServesOneBatchInEveryWay) {
 TEST_F(Processes, ABadBatchGivesOneMessageAndNoFiles) {
   folder.write("batch1", R"({"t": [[3]]})");
   const int64_t files = folder.entries();
-  const CommandResult result =
-      run_shardwright(command("run") + Arguments{"--input", folder / "batch{rank}", "-o", folder / "out{rank}"});
+  const CommandResult result = run_shardwright(
+      command("run") + Arguments{"--input", folder / "batch{rank}", "-o", folder / "out{rank}"});
   EXPECT_EQ(result.exit_code, 2);
-  EXPECT_TRUE(result.err.starts_with("error: rank 1: feature 't', sample 0: id 3 is outside")) << result.err;
+  EXPECT_TRUE(result.err.starts_with("error: rank 1: feature 't', sample 0: id 3 is outside"))
+      << result.err;
   EXPECT_EQ(std::ranges::count(result.err, '\n'), 1);
   EXPECT_EQ(folder.entries(), files);
 }
@@ -92,19 +99,30 @@ TEST_F(Processes, FlagsThatCannotWorkAreRefused) {
   expect({"bench", folder / "config", "--source-rank", "0"}, "--source-rank needs --processes");
   expect(command("bench") + Arguments{"--timeout", "0"}, "between 1 ms and a week");
   expect(command("bench") + Arguments{"--world-size", "1000"}, "at most 256 ranks");
-  expect(command("run") + Arguments{"--input", folder / "batch{rank}", "-o", folder / "out"}, "with {rank} in it too");
+  expect(command("run") + Arguments{"--input", folder / "batch{rank}", "-o", folder / "out"},
+         "with {rank} in it too");
 }
 
 TEST_F(Processes, VerifyAndBenchReportForAllRanks) {
-  const Arguments model = {"configs/criteo_kaggle.json", "--max-rows", "1000", "--batch-size", "8", "--world-size", "3", "--processes", "--json"};
+  const Arguments model = {"configs/criteo_kaggle.json",
+                           "--max-rows",
+                           "1000",
+                           "--batch-size",
+                           "8",
+                           "--world-size",
+                           "3",
+                           "--processes",
+                           "--json"};
   const CommandResult verified = run_shardwright(Arguments{"verify"} + model);
   ASSERT_EQ(verified.exit_code, 0) << verified.err;
-  const CommandResult alone = run_shardwright(Arguments{"verify"} + model + Arguments{"--source-rank", "2", "--serving", "same_batch"});
+  const CommandResult alone = run_shardwright(
+      Arguments{"verify"} + model + Arguments{"--source-rank", "2", "--serving", "same_batch"});
   ASSERT_EQ(alone.exit_code, 0) << alone.err;
   EXPECT_EQ(parse_json(verified.out, "verify").at("values").as_int64(),
             3 * parse_json(alone.out, "verify").at("values").as_int64());
 
-  const CommandResult timed = run_shardwright(Arguments{"bench"} + model + Arguments{"--iterations", "5"});
+  const CommandResult timed =
+      run_shardwright(Arguments{"bench"} + model + Arguments{"--iterations", "5"});
   ASSERT_EQ(timed.exit_code, 0) << timed.err;
   EXPECT_EQ(parse_json(timed.out, "bench").at("processes").elements().size(), 3);
 }

@@ -27,9 +27,11 @@ Traffic traffic_of(const TestRank& me, const Action& action) {
 }
 
 // Rank 0's traffic for one request, while the others sit out.
-Traffic request(const TestRank& me, const ShardedModel& model, const std::string& output, const Batch& batch) {
+Traffic request(const TestRank& me, const ShardedModel& model, const std::string& output,
+                const Batch& batch) {
   const ShardedModel selected = output.empty() ? model : model.select({{{"only", {output}}}});
-  const Traffic traffic = traffic_of(me, [&] { me.rank == 0 ? (void)selected.forward(batch) : model.sit_out(); });
+  const Traffic traffic =
+      traffic_of(me, [&] { me.rank == 0 ? (void)selected.forward(batch) : model.sit_out(); });
   EXPECT_EQ(traffic.rounds, 1);
   EXPECT_LE(traffic.collectives, 3);
   return traffic;
@@ -42,7 +44,8 @@ TEST_P(ThreeRanks, ARequestIsThreeCollectivesThatCarryOnlyWhatTheyMust) {
     const ShardedModel model = SmallModel(me).load();
     // Rank 0 owns rows 0 to 29, rank 1 those up to 59, and rank 2 the rest.
     const Batch batch = SmallModel::batch({{1, 2, 3, 31}, {32, 61, -1}});
-    const auto expect = [&](const std::string& output, int64_t collectives, int64_t sent, int64_t received) {
+    const auto expect = [&](const std::string& output, int64_t collectives, int64_t sent,
+                            int64_t received) {
       const Traffic traffic = request(me, model, output, batch);
       if (me.rank != 0) return;
       EXPECT_EQ(traffic.collectives, collectives) << output;
@@ -62,9 +65,12 @@ TEST_P(ThreeRanks, APerRequestFeatureCrossesTheWireOnceBothWays) {
   run(3, [](TestRank& me) {
     SmallModel small(me);
     const SmallModel::Bags candidates(100, {5});
-    const Batch batch = broadcast_requests(
-        make_batch({{"whole", {{1, 2, 3}}}, {"columns", candidates}, {"rows", candidates}, {"copies", candidates}}),
-        std::vector<std::string>{"whole"}, std::vector<int64_t>{100});
+    const Batch batch =
+        broadcast_requests(make_batch({{"whole", {{1, 2, 3}}},
+                                       {"columns", candidates},
+                                       {"rows", candidates},
+                                       {"copies", candidates}}),
+                           std::vector<std::string>{"whole"}, std::vector<int64_t>{100});
     for (const ScalarType wire : {ScalarType::kFloat32, ScalarType::kBFloat16}) {
       small.options.runtime.group.wire_dtype = wire;
       const Traffic traffic = request(me, small.load(), "whole", batch);
@@ -91,13 +97,17 @@ TEST_P(ThreeRanks, ABadBatchFailsOnlyItsOwnCall) {
   run(3, [](TestRank& me) {
     const SmallModel small(me);
     const ShardedModel model = small.load();
-    const Batch good = SmallModel::batch(SmallModel::Bags(me.rank, {me.rank, 45, 89}));  // Rank 0's is empty.
-    const auto expect_only_rank_1_fails = [&](const std::function<void()>& call, const std::string& message) {
+    const Batch good =
+        SmallModel::batch(SmallModel::Bags(me.rank, {me.rank, 45, 89}));  // Rank 0's is empty.
+    const auto expect_only_rank_1_fails = [&](const std::function<void()>& call,
+                                              const std::string& message) {
       if (me.rank != 1) return small.expect_right(model, good);
       EXPECT_MENTIONS(refusal(call), message);
     };
-    expect_only_rank_1_fails([&] { model.forward(SmallModel::batch({{1}, {90}})); }, "sample 1: id 90 is outside");
-    expect_only_rank_1_fails([&] { model.forward(make_batch({{"whole", {{1}}}})); }, "no key 'columns'");
+    expect_only_rank_1_fails([&] { model.forward(SmallModel::batch({{1}, {90}})); },
+                             "sample 1: id 90 is outside");
+    expect_only_rank_1_fails([&] { model.forward(make_batch({{"whole", {{1}}}})); },
+                             "no key 'columns'");
     expect_only_rank_1_fails([&] { model.forward_into(good, {}); }, "0 output buffers given");
     small.expect_right(model, good);
     EXPECT_MENTIONS(refusal([&] { model.weights(); }), "spread over 3 processes");
@@ -110,8 +120,10 @@ TEST_P(ThreeRanks, ASharedBatchThatIsBadOrNotSharedFailsOnAll) {
     const SmallModel small(me, Serving::kSameBatch);
     const ShardedModel model = small.load();
     EXPECT_MENTIONS(refusal([&] { model.forward(SmallModel::batch({{90}})); }), "id 90 is outside");
-    EXPECT_MENTIONS(refusal([&] { model.forward(SmallModel::batch({{me.rank == 2 ? 90 : 1}})); }), "id 90 is outside");
-    EXPECT_MENTIONS(refusal([&] { model.forward(SmallModel::batch({{me.rank / 2}})); }), "ranks 0 and 2 have different batches");
+    EXPECT_MENTIONS(refusal([&] { model.forward(SmallModel::batch({{me.rank == 2 ? 90 : 1}})); }),
+                    "id 90 is outside");
+    EXPECT_MENTIONS(refusal([&] { model.forward(SmallModel::batch({{me.rank / 2}})); }),
+                    "ranks 0 and 2 have different batches");
     small.expect_right(model, SmallModel::batch({{1, 50}, {}}));
   });
 }
@@ -123,7 +135,8 @@ TEST_P(ThreeRanks, CallsOfDifferentModelsAreNotMixed) {
     small.weights = RandomWeights(small.model, 8);
     const ShardedModel second = small.load();
     const Batch batch = SmallModel::batch({{1}});
-    EXPECT_MENTIONS(refusal([&] { (me.rank == 1 ? first : second).forward(batch); }), "ranks 0 and 1 called models with different weights");
+    EXPECT_MENTIONS(refusal([&] { (me.rank == 1 ? first : second).forward(batch); }),
+                    "ranks 0 and 1 called models with different weights");
     small.expect_right(second, batch);
   });
 }
@@ -137,13 +150,15 @@ TEST_P(ThreeRanks, CallsFromManyThreadsEachGetTheirOwnAnswer) {
       for (int thread = 0; thread <= 2 * me.rank; ++thread) {
         callers.emplace_back([&, thread] {
           for (int call = 0; call < 20; ++call) {
-            small.expect_right(model, SmallModel::batch(SmallModel::Bags(call % 4, {call, 30 + thread, 60 + me.rank})));
+            small.expect_right(model, SmallModel::batch(SmallModel::Bags(
+                                          call % 4, {call, 30 + thread, 60 + me.rank})));
           }
         });
       }
     }
     model.stop();  // The ranks had different numbers of calls.
-    EXPECT_MENTIONS(refusal([&] { model.forward(SmallModel::batch({})); }), "the group has stopped");
+    EXPECT_MENTIONS(refusal([&] { model.forward(SmallModel::batch({})); }),
+                    "the group has stopped");
     me->barrier();
   });
 }
@@ -189,7 +204,8 @@ TEST_P(ThreeRanks, NoSurvivorReturnsOutputWhenARankIsLostInMidRequest) {
       const ShardedModel model = small.load();
       if (me.rank == 1) executor->last_act = [&] { dies ? me.die() : me.freeze(); };
       const auto start = std::chrono::steady_clock::now();
-      EXPECT_MENTIONS(outage([&] { model.forward(SmallModel::batch({{1, 40, 80}})); }), "lookup (round");
+      EXPECT_MENTIONS(outage([&] { model.forward(SmallModel::batch({{1, 40, 80}})); }),
+                      "lookup (round");
       EXPECT_TRUE(std::chrono::steady_clock::now() - start <= 2 * kTimeout);
       EXPECT_MENTIONS(outage([&] { model.forward(SmallModel::batch({})); }), "the group is broken");
     });

@@ -1,5 +1,5 @@
-// A model whose traffic can be counted by hand: four INT8 tables of 90 rows and 8 columns, each with
-// a feature of its name, and each sharded in another way.
+// A model whose traffic can be counted by hand: four INT8 tables of 90 rows and 8 columns, each
+// with a feature of its name, and each sharded in another way.
 
 #pragma once
 
@@ -18,7 +18,8 @@ namespace shardwright {
 struct SmallModel {
   using Bags = std::vector<std::vector<int64_t>>;
 
-  Model model = complete_model({{{.tables = {{"whole", 90, 8}, {"columns", 90, 8}, {"rows", 90, 8}, {"copies", 90, 8}}}}});
+  Model model = complete_model(
+      {{{.tables = {{"whole", 90, 8}, {"columns", 90, 8}, {"rows", 90, 8}, {"copies", 90, 8}}}}});
   RandomWeights weights{model, 7};
   ShardOptions options;
 

@@ -36,11 +36,13 @@ ConfigCase parse_case(const JsonValue& json) {
   const Config config = parse_config(json.at("model"));
   ConfigCase one{config.model, std::make_shared<RandomWeights>(config.model, 1)};
   if (const auto error = json.find("max_error")) {
-    one.model = choose_data_types(one.model, *one.weights, error->as_double(), *backwards_executor(1));
+    one.model =
+        choose_data_types(one.model, *one.weights, error->as_double(), *backwards_executor(1));
   }
   one.options.topology = parse_topology(json.at("topology"), config.topology);
   if (const auto plan = json.find("plan")) one.options.sharding_plan = parse_plan(*plan);
-  if (const auto policy = json.find("bad_ids")) one.options.runtime.bad_ids = policy->as_enum<BadIds>();
+  if (const auto policy = json.find("bad_ids"))
+    one.options.runtime.bad_ids = policy->as_enum<BadIds>();
   const auto given = json.find("batch");
   one.batch = given ? parse_batch(*given) : make_random_batch(one.model, {2, true});
   one.spec = parse_outputs(json.find("outputs"));
@@ -63,13 +65,15 @@ std::vector<std::string> case_names() {
 int world_size_of_case(const std::string& name) {
   try {
     const ShardOptions options = parse_case(read_case(name)).options;
-    return topology_for_plan(options.topology, options.sharding_plan.value_or(ShardingPlan{})).world_size;
+    return topology_for_plan(options.topology, options.sharding_plan.value_or(ShardingPlan{}))
+        .world_size;
   } catch (const Error&) {
     return 0;
   }
 }
 
-void expect_outcome_of_case(const std::string& name, const std::function<int64_t(ConfigCase&)>& run) {
+void expect_outcome_of_case(const std::string& name,
+                            const std::function<int64_t(ConfigCase&)>& run) {
   const JsonValue json = read_case(name);
   const auto run_case = [&] {
     ConfigCase one = parse_case(json);

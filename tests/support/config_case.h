@@ -26,6 +26,7 @@ std::vector<std::string> case_names();
 int world_size_of_case(const std::string& name);
 
 // Expects that `run` throws the case's error, or returns its number of skipped ids.
-void expect_outcome_of_case(const std::string& name, const std::function<int64_t(ConfigCase&)>& run);
+void expect_outcome_of_case(const std::string& name,
+                            const std::function<int64_t(ConfigCase&)>& run);
 
 }  // namespace shardwright

@@ -46,7 +46,8 @@ void expect_unsharded(const Model& model, const WeightSource& weights, const Bat
     const Comparison comparison =
         compare_output(Reference(model, weights, asked).compute(*output), actual);
     const bool reordered = !reordered_tables.empty() && reordered_tables[output->table];
-    EXPECT_EQ((reordered ? 0 : comparison.not_identical) + comparison.out_of_bound, 0) << comparison.first_fault;
+    EXPECT_EQ((reordered ? 0 : comparison.not_identical) + comparison.out_of_bound, 0)
+        << comparison.first_fault;
   }
 }
 

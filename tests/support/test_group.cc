@@ -90,7 +90,8 @@ void fork_ranks(int world_size, const std::function<void(const Rendezvous&)>& bo
     int status = 0;
     waitpid(children[rank], &status, WUNTRACED);
     if (WIFSTOPPED(status)) frozen.push_back(children[rank]);
-    EXPECT_TRUE(status == 0 || WIFSTOPPED(status) || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL))
+    EXPECT_TRUE(status == 0 || WIFSTOPPED(status) ||
+                (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL))
         << "rank " << rank << " ended with wait status " << status;
   }
   for (const pid_t child : frozen) {

@@ -46,9 +46,9 @@ class OnEachBackend : public testing::TestWithParam<Backend> {
   }
 };
 
-#define ON_EACH_BACKEND(Suite)                                                                 \
-  using Suite = OnEachBackend;                                                                 \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Backend::kThreads, Backend::kGloo),        \
+#define ON_EACH_BACKEND(Suite)                                                          \
+  using Suite = OnEachBackend;                                                          \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Backend::kThreads, Backend::kGloo), \
                            [](const auto& test) { return test.index == 0 ? "threads" : "gloo"; })
 
 }  // namespace shardwright
