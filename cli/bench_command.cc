@@ -63,11 +63,9 @@ void write_processes(const RankFigures& ranks, JsonWriter& json) {
 
 void print_processes(const RankFigures& ranks) {
   for (size_t r = 0; r < ranks.size(); ++r) {
-    fmt::print(
-        "Rank {:<6} peak {} above idle, for {} planned and {} of batches
-        ", r,
-        format_bytes(ranks[r][kPeakBytes] - ranks[r][kIdleBytes]),
-        format_bytes(ranks[r][kPlannedBytes]), format_bytes(ranks[r][kBatchBytes]));
+    fmt::print("Rank {:<6} peak {} above idle, for {} planned and {} of batches\n", r,
+               format_bytes(ranks[r][kPeakBytes] - ranks[r][kIdleBytes]),
+               format_bytes(ranks[r][kPlannedBytes]), format_bytes(ranks[r][kBatchBytes]));
   }
 }
 

@@ -84,8 +84,7 @@ class VerifyCommand final : public ServingCommand {
       if (passed) {
         fmt::print(
             "OK       all {} values equal the unsharded reference bit for bit{}; at most {:.2g} "
-            "from float64
-            ",
+            "from float64\n",
             comparison.values,
             std::ranges::count(reordered, true) > 0 ? ", or within rounding if row-wise" : "",
             comparison.largest_error);
@@ -102,8 +101,7 @@ class VerifyCommand final : public ServingCommand {
 
  private:
   Batch random_batch(const Workload& workload, bool leads) const {
-    if (leads) fmt::print(stderr, "No --input: using a random batch (seed {}).
-", shared_.seed);
+    if (leads) fmt::print(stderr, "No --input: using a random batch (seed {}).\n", shared_.seed);
     const bool shared = workload.options.topology.serving == Serving::kSameBatch;
     const uint64_t seed = static_cast<uint64_t>(shared_.seed) + (shared ? 0 : ranks_.rank());
     return make_random_batch(workload.model, {seed, /*vary_lengths=*/true});

@@ -41,7 +41,7 @@ TEST(ProcessGroup, CarriesAModuleTreeAndTheCallersOwnCollectives) {
                     "only for cpu");
 
     // Only rank 0 has weights. FP16 holds them exactly.
-    const EmbeddingBagCollection ebc(
+    EmbeddingBagCollection ebc(
         std::vector<TableConfig>{
             {.name = "t", .num_embeddings = 6, .embedding_dim = 2, .data_type = DataType::kFp16}},
         at.rank == 0 ? at::kCPU : at::kMeta);

@@ -1,4 +1,15 @@
-load("//tools:rules.bzl", "sw_test")
+load("//tools:rules.bzl", "sw_library", "sw_test")
+
+sw_library(
+    name = "small_model",
+    testonly = True,
+    hdrs = ["small_model.h"],
+    deps = [
+        "//inference",
+        "//tests/support:expect_unsharded",
+        "//tests/support:test_group",
+    ],
+)
 
 sw_test(
     name = "group_test",
@@ -6,9 +17,9 @@ sw_test(
         "answers_test.cc",
         "loading_test.cc",
         "serving_test.cc",
-        "small_model.h",
     ],
     deps = [
+        ":small_model",
         "//inference",
         "//tests/support:config_case",
         "//tests/support:errors",
