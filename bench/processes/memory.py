@@ -1,4 +1,4 @@
-"""Measures each rank's memory, loading a 2 GB model on 4 processes: tools/torchrec-python rival bench/processes/memory.py
+"""Measures memory with 2 GB on 4 processes: tools/torchrec-python rival bench/processes/memory.py
 
 Prints a Markdown table. Fails if a rank's peak above an idle process exceeds its planned bytes + 15% + 100 MB.
 """
