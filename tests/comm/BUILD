@@ -28,3 +28,10 @@ sw_test(
         "@libtorch",
     ],
 )
+
+sw_test(
+    name = "large_test",
+    size = "large",
+    tags = ["large"],
+    deps = ["//tests/support:test_group"],
+)

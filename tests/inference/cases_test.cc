@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include "shardwright/tests/inference/output_bytes.h"
 #include "shardwright/tests/support/config_case.h"
 #include "shardwright/tests/support/expect_unsharded.h"
 
@@ -15,9 +16,10 @@ int64_t run_case(ConfigCase& one) {
   int64_t skipped_ids = 0;
   for (const int threads : {1, 3}) {
     one.options.runtime.threads = threads;
-    const Outputs outputs = shard_quant_model(one.model, *one.weights, one.options)
-                                .model.select(one.spec)
-                                .forward(one.batch);
+    const ShardedModel sharded =
+        shard_quant_model(one.model, *one.weights, one.options).model.select(one.spec);
+    const Outputs outputs = sharded.forward(one.batch);
+    expect_same_in_buffers(sharded, one.batch, /*column_major=*/false);
     expect_unsharded(one.model, *one.weights, one.batch, outputs);
     EXPECT_EQ(outputs.layout->dtype, one.options.topology.output_dtype);
     if (one.spec.groups.empty()) {

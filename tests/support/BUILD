@@ -73,6 +73,7 @@ sw_library(
     copts = ["-O1"],
     data = ["//configs:cases"],
     deps = [
+        ":batch_steps",
         ":expect_unsharded",
         ":mentions",
         "//inference",

@@ -5,12 +5,12 @@
 
 #include <gtest/gtest.h>
 
-#include "shardwright/formats/batch_file.h"
 #include "shardwright/formats/config_json.h"
 #include "shardwright/formats/plan_json.h"
 #include "shardwright/formats/topology_json.h"
 #include "shardwright/inference/choose_types.h"
 #include "shardwright/inference/random_batch.h"
+#include "shardwright/tests/support/batch_steps.h"
 #include "shardwright/tests/support/expect_unsharded.h"
 #include "shardwright/tests/support/mentions.h"
 
@@ -44,7 +44,7 @@ ConfigCase parse_case(const JsonValue& json) {
   if (const auto policy = json.find("bad_ids"))
     one.options.runtime.bad_ids = policy->as_enum<BadIds>();
   const auto given = json.find("batch");
-  one.batch = given ? parse_batch(*given) : make_random_batch(one.model, {2, true});
+  one.batch = given ? build_case_batch(*given) : make_random_batch(one.model, {2, true});
   one.spec = parse_outputs(json.find("outputs"));
   return one;
 }
