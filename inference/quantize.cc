@@ -93,13 +93,12 @@ std::map<std::string, std::vector<float>> read_position_weights(
 }
 
 // Those that belong to no table. TorchRec's kernel bookkeeping is dropped: it would be stale.
-std::vector<TensorSpec> other_tensors(const SafetensorsFile& file, const Model& model,
+std::vector<TensorSpec> other_tensors(std::vector<TensorSpec> others, const Model& model,
                                       std::span<const TableReader> readers) {
   std::unordered_set<std::string> claimed;
   for (const TableReader& reader : readers) {
     claimed.insert(reader.tensor_names().begin(), reader.tensor_names().end());
   }
-  std::vector<TensorSpec> others = file.tensors();
   std::erase_if(others, [&](const TensorSpec& tensor) {
     return claimed.contains(tensor.name) ||
            std::ranges::any_of(model.modules, [&](const ModuleConfig& module) {
@@ -124,7 +123,8 @@ class Quantizer {
       parts_.push_back(row_parts(reader.table(), options.split));
     }
     position_weights_ = read_position_weights(readers_);
-    if (file != nullptr) others_ = other_tensors(*file, report_.model, readers_);
+    others_ = other_tensors(file != nullptr ? file->tensors() : options.other_tensors,
+                            report_.model, readers_);
   }
 
   QuantizeReport write(const std::filesystem::path& output) && {
@@ -138,7 +138,13 @@ class Quantizer {
       writer.append(name, view_of(weights));
       digest_.add(std::as_bytes(std::span(weights)));
     }
-    for (const TensorSpec& other : others_) writer.copy_from(*file_, other.name);
+    for (const TensorSpec& other : others_) {
+      if (file_ != nullptr) {
+        writer.copy_from(*file_, other.name);
+      } else {
+        options_.write_other(other, writer);
+      }
+    }
     writer.replace_metadata(kDigestMetadataKey, format_digest(digest_.value()));
     writer.commit();
     return std::move(report_);

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -11,10 +12,12 @@
 #include "shardwright/core/progress.h"
 #include "shardwright/core/topology.h"
 #include "shardwright/core/weight_source.h"
+#include "shardwright/formats/safetensors_header.h"
 
 namespace shardwright {
 
 class SafetensorsFile;
+class SafetensorsWriter;
 
 struct QuantizeOptions {
   bool split = false;               // Scales and biases in tensors of their own.
@@ -22,6 +25,11 @@ struct QuantizeOptions {
   Topology topology;                // Stored with the model, as a default for the command line.
   int threads = 0;                  // 0 is one per CPU.
   ProgressCallback progress;
+
+  // Tensors to store beside the tables, such as dense layers, when the weights are not a file. Any
+  // that belong to a table are left out. `write_other` fills each of the rest.
+  std::vector<TensorSpec> other_tensors;
+  std::function<void(const TensorSpec&, SafetensorsWriter&)> write_other;
 };
 
 struct QuantizedTable {
