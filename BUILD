@@ -11,6 +11,7 @@ package_group(
         "//bench/...",
         "//cli/...",
         "//examples/...",
+        "//python/...",
         "//tests/...",
     ],
 )

@@ -1,0 +1,208 @@
+// Batches, and the engine that looks them up.
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "shardwright/core/batch_shape.h"
+#include "shardwright/formats/batch_file.h"
+#include "shardwright/python/native/arrays.h"
+#include "shardwright/python/native/bindings.h"
+#include "shardwright/python/native/python_transport.h"
+#include "shardwright/python/native/python_weights.h"
+#include "shardwright/sharding/sharded_model.h"
+
+namespace shardwright::python {
+namespace {
+
+using Path = std::filesystem::path;
+
+// Samples, and each key's name, bags and ids.
+auto measure(const Batch& batch) {
+  const BatchShape shape = measure_batch(batch);
+  require_samples(batch, shape);
+  std::vector<std::tuple<std::string, int64_t, int64_t>> keys;
+  keys.reserve(shape.keys.size());
+  for (const KeyRange& key : shape.keys)
+    keys.emplace_back(batch.keys[keys.size()], key.bags, key.ids);
+  return std::tuple(shape.samples, std::move(keys));
+}
+
+// Lets Ctrl-C end a long load.
+void check_signals(int64_t /*done*/, int64_t /*total*/) {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+RuntimeOptions runtime_from(const std::string& text, const ProcessGroup* group) {
+  const JsonValue json = parse_json(text, "options");
+  RuntimeOptions runtime{.bad_ids = json.at("bad_ids").as_enum<BadIds>(),
+                         .executor = make_thread_pool(json.at("threads").as_int(0)),
+                         .load_progress = check_signals};
+  if (group != nullptr) runtime.group.communicator = group->communicator;
+  if (const auto rank = json.find("source_rank")) runtime.group.source_rank = rank->as_int(0);
+  return runtime;
+}
+
+class Engine {
+ public:
+  static Engine from_weights(const std::string& config_json, const std::string& plan_json,
+                             nb::handle weights, const RuntimeOptions& runtime) {
+    const PythonWeights source(weights);
+    const nb::gil_scoped_release released;
+    return load(config_json, plan_json, source, runtime);
+  }
+
+  static Engine from_file(const std::string& config_json, const std::string& plan_json,
+                          const Path& checkpoint, const RuntimeOptions& runtime) {
+    return load(config_json, plan_json, SafetensorsFile(checkpoint), runtime);
+  }
+
+  // The same weights, with the outputs of one module: a matrix, or one for each sequence.
+  Engine select(const std::string& module_path, const std::string& dtype) const {
+    OutputSpec spec{.dtype = parse_enum<ScalarType>(dtype)};
+    for (const ModelOutput& output : model_->layout().outputs) {
+      if (model_->model().modules[output.module].path != module_path) continue;
+      if (spec.groups.empty() || output.is_sequence) spec.groups.emplace_back();
+      spec.groups.back().outputs.push_back(output.full_name);
+      // As in TorchRec, a sequence has a row for each id that was given, in a variable batch too.
+      spec.expand = !output.is_sequence;
+    }
+    return Engine(model_->select(spec));
+  }
+
+  void sit_out() const { model_->sit_out(); }
+  void stop() const { model_->stop(); }
+
+  nb::tuple forward(const Batch& batch) const {
+    const Outputs outputs = [&] {
+      const nb::gil_scoped_release released;
+      return model_->forward(batch);
+    }();
+    nb::list values;
+    nb::list lengths;
+    for (const OutputTensor& matrix : outputs.matrices) {
+      values.append(to_capsule(matrix.values));
+      if (matrix.lengths) lengths.append(to_capsule(*matrix.lengths));
+    }
+    return nb::make_tuple(values, lengths, outputs.skipped_ids);
+  }
+
+  // Each one's name and width.
+  auto outputs() const {
+    std::vector<std::tuple<std::string, int64_t>> result;
+    const OutputLayout& layout = model_->layout();
+    for (const OutputMatrix& matrix : layout.matrices) {
+      for (const OutputSlot& slot : matrix.slots) {
+        result.emplace_back(layout.outputs[slot.output].name, layout.outputs[slot.output].dim);
+      }
+    }
+    return result;
+  }
+
+  // Each tensor's name, type and shape, as in an unsplit checkpoint.
+  auto weight_specs() {
+    std::vector<std::tuple<std::string, std::string, std::vector<int64_t>>> result;
+    for (const std::string& name : weights().names()) {
+      const TensorInfo info = *weights().find(name);
+      result.emplace_back(name, name_of(info.type), info.shape);
+    }
+    return result;
+  }
+
+  nb::object read_rows(const std::string& name, int64_t begin, int64_t count) {
+    const WeightSource& source = weights();
+    const std::optional<TensorInfo> info = source.find(name);
+    if (!info || begin < 0 || count < 0 || count > info->shape[0] - begin) {
+      refuse("the model has no {} from row {} of {}", counted(count, "row"), begin,
+             in_quotes(name));
+    }
+    const Tensor rows = info->shape.size() == 1 ? Tensor::vector(info->type, count)
+                                                : Tensor::matrix(info->type, count, info->shape[1]);
+    {
+      const nb::gil_scoped_release released;
+      source.read_rows(name, begin, count, rows.view.data);
+    }
+    return to_capsule(rows);
+  }
+
+ private:
+  explicit Engine(ShardedModel model) : model_(new ShardedModel(std::move(model)), destroy) {}
+
+  static Engine load(const std::string& config_json, const std::string& plan_json,
+                     const WeightSource& source, const RuntimeOptions& runtime) {
+    const Config config = config_from(config_json);
+    return Engine(
+        ShardedModel::load(config.model, config.topology, plan_from(plan_json), source, runtime));
+  }
+
+  // In a group the model waits for a thread of its own, whose transport needs the GIL.
+  static void destroy(const ShardedModel* model) {
+    const nb::gil_scoped_acquire held;
+    const nb::gil_scoped_release released;
+    delete model;
+  }
+
+  // Needs the GIL.
+  const WeightSource& weights() {
+    if (!weights_) weights_ = model_->weights();
+    return *weights_;
+  }
+
+  std::shared_ptr<const ShardedModel> model_;
+  std::shared_ptr<const WeightSource> weights_;
+};
+
+}  // namespace
+
+void bind_engine(nb::module_& module) {
+  using namespace nb::literals;  // NOLINT(google-build-using-namespace)
+  using MaybeArray = std::optional<Array>;
+  nb::class_<Batch>(module, "Batch")
+      .def(
+          "__init__",
+          [](Batch* self, std::vector<std::string> keys, Array values, MaybeArray lengths,
+             MaybeArray offsets, MaybeArray weights, std::vector<int64_t> stride_per_key,
+             MaybeArray inverse_indices) {
+            new (self) Batch(to_batch({std::move(keys), std::move(values), std::move(lengths),
+                                       std::move(offsets), std::move(weights),
+                                       std::move(stride_per_key), std::move(inverse_indices)}));
+          },
+          "keys"_a, "values"_a, "lengths"_a.none(), "offsets"_a.none(), "weights"_a.none(),
+          "stride_per_key"_a, "inverse_indices"_a.none())
+      .def_static(
+          "read", [](const Path& path) { return read_batch(path); }, WithoutGil())
+      .def(
+          "write", [](const Batch& batch, const Path& path) { write_batch(path, batch); },
+          WithoutGil())
+      .def("measure", measure, WithoutGil());
+
+  nb::class_<RuntimeOptions>(module, "Runtime")
+      .def(
+          "__init__",
+          [](RuntimeOptions* self, const std::string& text, const ProcessGroup* group) {
+            new (self) RuntimeOptions(runtime_from(text, group));
+          },
+          "options"_a, "group"_a.none());
+
+  nb::class_<Engine>(module, "Engine")
+      .def_static("from_weights", Engine::from_weights)
+      .def_static("from_file", Engine::from_file, WithoutGil())
+      .def("select", &Engine::select, WithoutGil())
+      .def("sit_out", &Engine::sit_out, WithoutGil())
+      .def("stop", &Engine::stop, WithoutGil())
+      .def("forward", &Engine::forward)
+      .def("outputs", &Engine::outputs)
+      .def("weight_specs", &Engine::weight_specs)
+      .def("read_rows", &Engine::read_rows);
+}
+
+}  // namespace shardwright::python

@@ -1,0 +1,77 @@
+"""Plans, quantizes and shards the embedding tables of recommender models.
+
+    sharded, plan = shardwright.shard_quant_model(model, world_size=4)
+
+Planning and profiling need no PyTorch. It is imported, with TorchRec, by the first name that needs it.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from shardwright._config import Config
+from shardwright._describe import describe
+from shardwright._errors import Error, InvalidInputError, NoPlanError, UnavailableError
+from shardwright._plan import Plan, Shard, TableSharding
+from shardwright._planning import check_plan, plan
+from shardwright._profile import Profile, profile
+
+if TYPE_CHECKING:
+    from shardwright._torch.batches import save_batch
+    from shardwright._torch.conversion import convert
+    from shardwright._torch.exporting import export
+    from shardwright._torch.modules import ShardedEmbeddingBagCollection, ShardedEmbeddingCollection
+    from shardwright._torch.sharding import quantize_inference_model, shard_quant_model, stop
+    from shardwright._torch.weights import WrittenTable
+
+__all__ = [
+    "Config",
+    "Error",
+    "InvalidInputError",
+    "NoPlanError",
+    "Plan",
+    "Profile",
+    "Shard",
+    "ShardedEmbeddingBagCollection",
+    "ShardedEmbeddingCollection",
+    "TableSharding",
+    "UnavailableError",
+    "WrittenTable",
+    "check_plan",
+    "convert",
+    "describe",
+    "export",
+    "plan",
+    "profile",
+    "quantize_inference_model",
+    "save_batch",
+    "shard_quant_model",
+    "stop",
+]
+
+_TORCH_MODULES = {
+    "ShardedEmbeddingBagCollection": "modules",
+    "ShardedEmbeddingCollection": "modules",
+    "WrittenTable": "weights",
+    "convert": "conversion",
+    "export": "exporting",
+    "quantize_inference_model": "sharding",
+    "save_batch": "batches",
+    "shard_quant_model": "sharding",
+    "stop": "sharding",
+}
+
+if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
+        if name not in _TORCH_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        try:
+            return getattr(importlib.import_module(f"{__name__}._torch.{_TORCH_MODULES[name]}"), name)
+        except ModuleNotFoundError as error:
+            message = f"shardwright.{name} needs {error.name}, which is not installed"
+            raise ModuleNotFoundError(message, name=error.name) from error
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,116 @@
+"""From a model and a caller's options to the config that everything else works from."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+
+from shardwright import _native
+from shardwright._config import Config, Path, complete, list_tables
+from shardwright._constraints import constrain
+from shardwright._data_types import output_type, set_stored_types
+from shardwright._errors import InvalidInputError
+from shardwright._profile import Profile, apply_profile
+
+if TYPE_CHECKING:
+    import torch
+
+Model: TypeAlias = "torch.nn.Module | Mapping[str, Any] | Path"
+Size: TypeAlias = int | str | list[int] | list[str]
+
+
+class ModelOptions(TypedDict, total=False):
+    """The options of `describe` that `shard_quant_model` does not spell out."""
+
+    quantization_dtype: object
+    per_table_weight_dtype: Mapping[str, object] | None
+    output_dtype: object
+    profile: Profile | None
+    batch_size: int | None
+    topology: Mapping[str, Any] | Path | None
+
+
+class Options(ModelOptions, total=False):
+    """All the options of `describe`."""
+
+    constraints: Mapping[str, Any] | None
+    world_size: int | None
+    compute_device: str | None
+    device_memory_size: Size | None
+
+
+def describe(
+    model: Model,
+    *,
+    quantization_dtype: object = None,
+    per_table_weight_dtype: Mapping[str, object] | None = None,
+    output_dtype: object = None,
+    constraints: Mapping[str, Any] | None = None,
+    profile: Profile | None = None,
+    batch_size: int | None = None,
+    topology: Mapping[str, Any] | Path | None = None,
+    world_size: int | None = None,
+    compute_device: str | None = None,
+    device_memory_size: Size | None = None,
+) -> Config:
+    """The model's config, checked and with its defaults filled in. `json.dump` makes a config file of it.
+
+    Args:
+        model: A TorchRec model on any device, meta included; a config; or the path of a config file or of a
+            checkpoint that holds one. It is not changed.
+        quantization_dtype: What tables are stored as: torch.int8 (the default), quint4x2, quint2x4, half or float,
+            or a word such as "INT4". A table that is quantized already cannot change type.
+        per_table_weight_dtype: The same by table name, or by "<module path>/<table>".
+        output_dtype: torch.float, half or bfloat16.
+        constraints: By table name, TorchRec's ParameterConstraints. Or by name or glob, dicts as in a config file.
+        profile: Measured traffic, from `profile`. It also gives the default `batch_size`.
+        batch_size: The samples that plans and buffers are sized for.
+        topology: Fields of a topology, or the path of a topology file. The next three override them.
+        world_size: The number of ranks.
+        compute_device: "cpu" or "cuda".
+        device_memory_size: Each rank's memory: bytes, or text such as "80GiB". A list gives one for each rank.
+    """
+    config, quantized = _read(model)
+    set_stored_types(config, quantization_dtype, per_table_weight_dtype or {})
+    for path, table in list_tables(config):
+        stored = quantized.get((path, table["name"]))
+        if stored not in (None, table.get("data_type")):
+            raise InvalidInputError(
+                f"table {table['name']!r} in {path!r} is {stored} already, so it cannot become {table['data_type']}"
+            )
+
+    if isinstance(topology, str | os.PathLike):
+        topology = json.loads(_native.read_topology(topology))
+    stated = {
+        "world_size": world_size,
+        "compute_device": None if compute_device is None else str(compute_device),
+        "memory": device_memory_size,
+        "output_dtype": None if output_dtype is None else output_type(output_dtype),
+    }
+    config["topology"] = config.get("topology", {}) | dict(topology or {})  # type: ignore[arg-type]
+    config["topology"] |= {field: value for field, value in stated.items() if value is not None}
+
+    if batch_size is None and profile is not None:
+        batch_size = profile.batch_size
+    config = complete(config if batch_size is None else config | {"batch_size": batch_size})
+    if profile is not None:
+        apply_profile(config, profile)
+    return complete(constrain(config, constraints) if constraints else config)
+
+
+def _read(model: Model) -> tuple[Config, dict[tuple[str, str], str]]:
+    """The completed config, and the type of each table of a module that is quantized already."""
+    if isinstance(model, str | os.PathLike):
+        return json.loads(_native.read_config(model)), {}
+    if isinstance(model, Mapping):
+        return complete(model), {}
+    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+        from shardwright._torch.collections import find_collections
+
+        config = complete({"modules": [found.config for found in find_collections(model)]})
+        tables = list_tables(config)
+        return config, {(path, table["name"]): table["data_type"] for path, table in tables if "data_type" in table}
+    raise InvalidInputError(
+        f"the model is a {type(model).__name__}, but must be a torch.nn.Module, a config dict, or a config's path"
+    )

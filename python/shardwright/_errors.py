@@ -1,0 +1,21 @@
+"""The exceptions. Those that the C++ library raises keep its message."""
+
+
+class Error(Exception):
+    """The base of Shardwright's exceptions."""
+
+
+class InvalidInputError(Error, ValueError):
+    """A config, plan, checkpoint, batch or argument is wrong. A model that refused a batch serves the next."""
+
+
+class NoPlanError(Error):
+    """No plan fits. The message gives the cause, and changes after which one does."""
+
+
+class UnavailableError(Error, RuntimeError):
+    """The machine lacks something: memory, a device, a peer, or room on a disk."""
+
+
+for _error in (Error, InvalidInputError, NoPlanError, UnavailableError):
+    _error.__module__ = "shardwright"  # As tracebacks should name them.

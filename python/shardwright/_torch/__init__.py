@@ -1,0 +1,1 @@
+"""All of the package that imports PyTorch or TorchRec."""

@@ -1,0 +1,66 @@
+"""KeyedJaggedTensors as the engine's batches, which share their memory."""
+
+from collections.abc import Collection
+
+import torch
+from torch.utils.dlpack import to_dlpack
+from torchrec import KeyedJaggedTensor
+
+from shardwright import _native
+from shardwright._config import Path
+from shardwright._errors import InvalidInputError
+
+
+def save_batch(features: KeyedJaggedTensor, path: Path) -> None:
+    """Writes a batch file, for `shardwright run --input`, `profile`, or `read_batch` in C++."""
+    batch = host_batch(features, with_weights=True)
+    batch.measure()  # Refuses one whose parts disagree.
+    batch.write(path)
+
+
+def host_batch(
+    features: KeyedJaggedTensor, *, with_weights: bool = False, needed_keys: Collection[str] | None = None
+) -> _native.Batch:
+    """Tensors on another device are copied to the host."""
+    inverse_indices = None
+    if (inverse := features.inverse_indices_or_none()) is not None:
+        features, inverse_indices = _align_inverse_indices(features, inverse[0], inverse[1], needed_keys)
+    lengths = features.lengths_or_none()
+    offsets = features.offsets_or_none() if lengths is None else None
+    weights = features.weights_or_none() if with_weights else None
+    return _native.Batch(
+        features.keys(),
+        _indices(features.values()),
+        None if lengths is None else _indices(lengths if lengths.dim() == 1 else lengths.flatten()),
+        None if offsets is None else _indices(offsets),
+        None if weights is None else to_dlpack(weights.detach().to("cpu", torch.float32)),
+        features.stride_per_key() if features.variable_stride_per_key() else (),
+        None if inverse_indices is None else _indices(inverse_indices),
+    )
+
+
+def _indices(tensor: torch.Tensor) -> object:
+    if not tensor.is_cpu:
+        if tensor.is_meta:
+            raise InvalidInputError("the batch is on the meta device, so it has no ids")
+        tensor = tensor.cpu()
+    if tensor.dtype.is_floating_point:  # As torch.tensor([]) is. With elements, the engine refuses it.
+        tensor = tensor.long() if tensor.numel() == 0 else tensor.detach()
+    return to_dlpack(tensor)
+
+
+def _align_inverse_indices(
+    features: KeyedJaggedTensor, names: list[str], indices: torch.Tensor, needed_keys: Collection[str] | None
+) -> tuple[KeyedJaggedTensor, torch.Tensor]:
+    """TorchRec names the rows of the indices apart from the keys, and asks only for those that a module reads."""
+    keys = features.keys()
+    if names == keys:
+        return features, indices
+    row_of = {name: row for row, name in enumerate(names)}
+    for key in keys:
+        if key not in row_of and (needed_keys is None or key in needed_keys):
+            raise InvalidInputError(f"the batch has inverse indices, but none for key {key!r}")
+    kept = [index for index, key in enumerate(keys) if key in row_of]
+    if len(kept) < len(keys):
+        features = features.permute(kept)
+    return features, indices[[row_of[keys[index]] for index in kept]]
