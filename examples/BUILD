@@ -1,6 +1,6 @@
 load("//tools:rules.bzl", "sw_binary")
 
-# Each checks its own result, and tests/torch runs both.
+# Each checks its own result, and tests/torch or tests/package runs it.
 package(default_visibility = ["//tests:__subpackages__"])
 
 sw_binary(
@@ -17,4 +17,18 @@ sw_binary(
     name = "ranking",
     srcs = ["ranking.cc"],
     deps = ["//inference"],
+)
+
+sw_binary(
+    name = "serve_dlrm",
+    srcs = ["serve_dlrm.cc"],
+    copts = [
+        "-O0",
+        "-U_FORTIFY_SOURCE",
+    ],
+    deps = [
+        "//formats",
+        "//inference",
+        "@libtorch",
+    ],
 )

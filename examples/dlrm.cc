@@ -33,12 +33,12 @@ std::vector<sw::TableConfig> tables() {
 
 struct DlrmImpl : torch::nn::Module {
   at::Tensor forward(const at::Tensor& dense, const sw::KeyedJaggedTensor& features) {
-    const at::Tensor vectors = at::cat({bottom(dense).relu(), sparse(features).values()}, 1)
+    const at::Tensor vectors = at::cat({bottom(dense).relu(), ebc(features).values()}, 1)
                                    .view({dense.size(0), kVectors, kDim});
     return top(vectors.bmm(vectors.transpose(1, 2)).flatten(1)).sigmoid().squeeze(1);
   }
 
-  sw::EmbeddingBagCollection sparse = register_module("ebc", sw::EmbeddingBagCollection(tables()));
+  sw::EmbeddingBagCollection ebc = register_module("ebc", sw::EmbeddingBagCollection(tables()));
   torch::nn::Linear bottom = register_module("bottom", torch::nn::Linear(kDenseFeatures, kDim));
   torch::nn::Linear top = register_module("top", torch::nn::Linear(kVectors* kVectors, 1));
 };
