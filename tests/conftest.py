@@ -1,0 +1,38 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def root():
+    return Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session")
+def run():
+    """Runs a program, requires its exit code, and returns what it printed."""
+
+    def run(*command, code=0, **options):
+        arguments = [str(argument) for argument in command]
+        result = subprocess.run(arguments, capture_output=True, text=True, check=False, **options)
+        assert result.returncode == code, (
+            f"{arguments} exited with {result.returncode}:\n{result.stdout}{result.stderr}"
+        )
+        return result.stdout + result.stderr
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def command():
+    """The `shardwright` command that the wheel installed."""
+    return Path(sys.executable).with_name("shardwright")
+
+
+def pytest_unconfigure(config):
+    """Ends as tools/test does."""
+    if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+        passed, failed, errors = (len(reporter.stats.get(key, [])) for key in ("passed", "failed", "error"))
+        reporter.write_line(f"{passed} passed, {failed + errors} failed")

@@ -1,0 +1,77 @@
+"""The archive of tools/package, unpacked elsewhere, under the machine's own CMake and compiler."""
+
+import os
+import re
+import shlex
+import shutil
+import tarfile
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def package(run, root, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("archive")
+    run(root / "tools/package", "made", cwd=folder)
+    (archive,) = (folder / "made").iterdir()
+    with tarfile.open(archive) as tar:
+        tar.extractall(folder, filter="data")
+    return (folder / archive.name.removesuffix(".tar.gz")).rename(folder / "moved elsewhere")
+
+
+def configure(run, package, source, build, *settings, code=0):
+    return run("cmake", "-S", source, "-B", build, f"-DCMAKE_PREFIX_PATH={package}", *settings, code=code)
+
+
+def test_the_command_runs_without_the_toolchain(run, root, package, toolchain):
+    program = package / "bin/shardwright"
+    run(program, "verify", root / "configs/criteo_kaggle.json", "--world-size", 2, "--max-rows", 100, env={})
+    assert str(toolchain) not in run("ldd", program)
+
+
+def test_the_command_starts_processes_once_it_is_shown_libtorch(run, root, package, toolchain):
+    arguments = ["verify", root / "configs/criteo_kaggle.json", "--world-size", 2, "--max-rows", 100, "--processes"]
+    run(package / "bin/shardwright", *arguments, env={"LD_LIBRARY_PATH": str(toolchain / "lib")})
+
+
+def test_cmake_builds_the_example_without_libtorch(run, package, toolchain, tmp_path):
+    configure(run, package, package / "share/shardwright/examples", tmp_path)
+    run("cmake", "--build", tmp_path, "--target", "ranking")
+    assert "movie 41" in run(tmp_path / "ranking", env={})
+    assert not re.search(f"libtorch|{re.escape(str(toolchain))}", run("ldd", tmp_path / "ranking"))
+
+
+def test_a_missing_libtorch_is_explained(run, package, tmp_path):
+    project = "cmake_minimum_required(VERSION 3.18)\nproject(p CXX)\nfind_package(shardwright REQUIRED torch)\n"
+    (tmp_path / "CMakeLists.txt").write_text(project)
+    printed = configure(run, package, tmp_path, tmp_path / "build", f"-DSHARDWRIGHT_LIBTORCH={tmp_path}", code=1)
+    assert "SHARDWRIGHT_LIBTORCH" in printed
+
+
+def test_cmake_builds_the_readmes_example_with_libtorch(run, root, package, toolchain, tmp_path):
+    """The README's lines take the place of those that shard the DLRM in the example."""
+    source = shutil.copytree(package / "share/shardwright/examples", tmp_path / "source")
+    (fragment,) = re.findall(r"```cpp\n(.*?)```", (root / "README.md").read_text(), re.DOTALL)
+    text, count = re.subn(r"  auto \[model, plan\] = .*\n", lambda _: fragment, (source / "dlrm.cc").read_text())
+    assert count == 1
+    (source / "dlrm.cc").write_text(text)
+    configure(run, package, source, tmp_path / "build", f"-DSHARDWRIGHT_LIBTORCH={toolchain}")
+    assert "shardwright_torch" not in run("cmake", "--build", tmp_path / "build", "--target", "dlrm")  # It is prebuilt.
+    run(tmp_path / "build/dlrm")
+
+
+def test_cpp_serves_a_dlrm_that_python_trained(run, root, trained_dlrm):
+    flags = shlex.split(os.environ.get("SHARDWRIGHT_BAZEL_FLAGS", ""))
+    run(root / "tools/bazel", "build", *flags, "//examples:serve_dlrm")
+    assert "From TorchRec" in run(root / "bazel-bin/examples/serve_dlrm", trained_dlrm, cwd=trained_dlrm)
+
+
+@pytest.mark.release
+def test_cmake_builds_the_examples_with_another_libtorch(run, package, pytorch_folder, trained_dlrm, tmp_path):
+    configure(
+        run, package, package / "share/shardwright/examples", tmp_path, f"-DSHARDWRIGHT_LIBTORCH={pytorch_folder}"
+    )
+    run("cmake", "--build", tmp_path, "--parallel", os.cpu_count())
+    run(tmp_path / "dlrm")
+    run(tmp_path / "serve_dlrm", trained_dlrm)
+    assert str(pytorch_folder) in run("ldd", tmp_path / "dlrm")

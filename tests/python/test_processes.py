@@ -1,0 +1,72 @@
+"""A process for each rank, on loopback: process_group= under torchrun, and the wheel's command."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+import shardwright
+from tests.python.models import Ranker, assert_equal, batch
+
+SCRIPT = Path(__file__).with_name("two_ranks.py")
+SCENARIOS = re.findall(r"^def (\w+)\(\):", SCRIPT.read_text(), re.MULTILINE)
+
+
+def torchrun(folder, root, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *arguments]
+    environment = os.environ | {"PYTHONPATH": str(root), "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600, check=False
+    )
+
+
+@pytest.fixture(scope="module")
+def two_ranks(root, tmp_path_factory):
+    """One launch for all the scenarios, since importing TorchRec takes longer than they do."""
+    folder = tmp_path_factory.mktemp("ranks")
+    return folder, torchrun(folder, root, SCRIPT, *SCENARIOS)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_under_torchrun(two_ranks, scenario):
+    folder, result = two_ranks
+    assert all((folder / f"{scenario}.{rank}").exists() for rank in range(2)), result.stderr
+
+
+def test_the_ranks_exit_cleanly(two_ranks):
+    assert two_ranks[1].returncode == 0, two_ranks[1].stderr
+
+
+def test_the_manuals_example(root, tmp_path):
+    setup = re.search(r"```python\n(.*?)```", (root / "docs/torchrec.md").read_text(), re.DOTALL)[1]
+    examples = re.findall(r"```python\n(.*?)```", (root / "docs/python.md").read_text(), re.DOTALL)
+    (example,) = (code for code in examples if "init_process_group" in code)
+    (tmp_path / "example.py").write_text(f"import torch, shardwright\ntorch.manual_seed(0)\n{setup}{example}")
+    result = torchrun(tmp_path, root, "example.py")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.fixture
+def files(tmp_path):
+    shardwright.export(Ranker(), tmp_path / "model", constraints={"*": {"sharding_types": ["table_wise"]}})
+    shardwright.save_batch(batch(), tmp_path / "batch")
+    return ["model", "--input", "batch", "--world-size", "2"]
+
+
+def test_the_command_starts_processes(run, command, files, tmp_path):
+    run(command, "run", *files, "-o", "alone", cwd=tmp_path)
+    run(command, "run", *files, "-o", "together", "--processes", cwd=tmp_path)
+    assert_equal(load_file(tmp_path / "together"), load_file(tmp_path / "alone"))
+
+
+def test_the_command_under_torchrun(root, command, files, tmp_path):
+    result = torchrun(tmp_path, root, "--no-python", command, "verify", *files)
+    assert result.returncode == 0, result.stderr
