@@ -1,6 +1,7 @@
 """export and convert."""
 
 import argparse
+import collections
 import os
 import pickle
 import re
@@ -95,11 +96,34 @@ def test_convert_from_torch_save(tmp_path, exported, form):
     state = (quantized(Ranker(), **TYPES) if form == "quantized" else Ranker()).state_dict()
     if form == "training":
         moments = {name: {"momentum": torch.ones(3)} for name in state}
-        state = {"epoch": 3, "model": {f"module.{name}": t for name, t in state.items()}, "optimizer": moments}
+        plain = [{1}, b"bytes", torch.device("cpu"), torch.Size([2]), torch.half, collections.Counter([30, 80])]
+        state = {
+            "epoch": 3,
+            "plain": plain,
+            "model": {f"module.{name}": t for name, t in state.items()},
+            "optimizer": moments,
+        }
     if form == "views":
         state = {name: torch.stack([-t, t], dim=-1)[..., 1] for name, t in state.items()}
     torch.save(state, tmp_path / "saved")
     assert converted(tmp_path / "saved") == exported
+
+
+def test_convert_keeps_tensors_of_every_type(tmp_path):
+    types = [torch.bool, torch.int8, torch.uint16, torch.int32, torch.float8_e4m3fn, torch.bfloat16, torch.complex64]
+    others = {str(dtype): torch.arange(12).to(dtype).view(3, 4)[1:].t() for dtype in types}
+    others |= {"parameter": torch.nn.Parameter(torch.rand(2)), "scalar": torch.tensor(2.5), "none": torch.zeros(0, 2)}
+    torch.save(Ranker().state_dict(keep_vars=True) | others, tmp_path / "saved")
+    converted(tmp_path / "saved")
+    assert_equal({name: t for name, t in load_file(tmp_path / "converted").items() if name in others}, others)
+
+
+def test_convert_reads_a_transposed_table(tmp_path):
+    model = dlrm(rows=20_000)
+    torch.save({name: t.t().contiguous().t() for name, t in model.state_dict().items()}, tmp_path / "saved")
+    shardwright.convert(tmp_path / "saved", model, tmp_path / "converted")
+    shardwright.export(model, tmp_path / "exported")
+    assert (tmp_path / "converted").read_bytes() == (tmp_path / "exported").read_bytes()
 
 
 def test_convert_asks_which_of_two_models(tmp_path, exported):
@@ -157,11 +181,11 @@ def lose_data(path):
         (lambda path: None, "No such file"),
         (lambda path: path.write_bytes(b""), "not a whole archive"),
         (lambda path: path.mkdir(), "has no .metadata"),
-        (lambda path: torch.save({"args": argparse.Namespace()}, path), "would run argparse.Namespace"),
+        (lambda path: torch.save({"args": argparse.Namespace()}, path), "would run 'argparse.Namespace'"),
         (lambda path: torch.save(dlrm().state_dict(), path), "has no tensor 'ebc.embedding_bags.user.weight'"),
         (lambda path: torch.save(Ranker("meta").state_dict(), path), "saved from the meta device"),
         (truncate, "not a whole archive"),
-        (repack, "packed anew"),
+        (repack, "was compressed after torch.save"),
         (lose_data, "distcp': No such file"),
     ],
 )

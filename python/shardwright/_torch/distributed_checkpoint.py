@@ -15,6 +15,7 @@ import torch
 
 from shardwright._errors import InvalidInputError
 from shardwright._torch.saved_file import StoredRows, read_saved_file
+from shardwright._torch.saved_layouts import named_dtype
 
 
 class _Record:
@@ -35,9 +36,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch", "Size"):
             return tuple
-        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
-            return vars(torch)[name]
-        return _Record
+        return named_dtype(module, name) or type("Record", (_Record,), {})  # A pickle can set a class's attributes.
 
 
 @dataclass(frozen=True)

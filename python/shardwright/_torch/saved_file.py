@@ -1,13 +1,9 @@
-"""Reads the tensors of a `torch.save` archive from disk, a few rows at a time.
-
-PyTorch's weights-only loader, asked for the meta device, gives each tensor's layout and where its storage lies.
-"""
+"""Reads the tensors of a `torch.save` archive from disk, a few rows at a time."""
 
 import io
-import pickle
+import math
 import struct
 import zipfile
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -15,9 +11,10 @@ from typing import IO, Any
 import torch
 
 from shardwright._errors import InvalidInputError
+from shardwright._torch.saved_layouts import read_layouts
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # Of a zip record. It ends with the lengths of the two fields that follow.
-_WRAPPERS = {"torchrec.tensor_types.UInt2Tensor", "torchrec.tensor_types.UInt4Tensor"}
+_SMALL_READ = 1 << 16  # Elements.
 
 
 @dataclass(frozen=True)
@@ -34,11 +31,21 @@ class StoredRows:
         shape = (count, *self.shape[1:]) if self.shape else ()
         if 0 in shape:
             return torch.empty(shape, dtype=self.dtype, device="cpu")
-        data = bytearray(_span(shape, self.strides) * self.dtype.itemsize)
         with self.path.open("rb") as file:
-            file.seek(self.offset + begin * (self.strides[0] if shape else 0) * self.dtype.itemsize)
-            if file.readinto(data) != len(data):
-                raise InvalidInputError(f"{str(self.path)!r} is truncated, or changed while it was being read")
+            return self._read_block(file, begin * self.strides[0] if shape else 0, shape)
+
+    def _read_block(self, file: io.BufferedReader, first: int, shape: tuple[int, ...]) -> torch.Tensor:
+        span = _span(shape, self.strides)
+        if span > max(4 * math.prod(shape), _SMALL_READ):  # Rows of a transposed table lie all over its storage.
+            dim = max((d for d, size in enumerate(shape) if size > 1), key=self.strides.__getitem__)
+            one = (*shape[:dim], 1, *shape[dim + 1 :])
+            return torch.cat(
+                [self._read_block(file, first + i * self.strides[dim], one) for i in range(shape[dim])], dim
+            )
+        data = bytearray(span * self.dtype.itemsize)
+        file.seek(self.offset + first * self.dtype.itemsize)
+        if file.readinto(data) != len(data):
+            raise InvalidInputError(f"{str(self.path)!r} is truncated, or changed while it was being read")
         return torch.frombuffer(data, dtype=self.dtype).as_strided(shape, self.strides)
 
 
@@ -69,72 +76,40 @@ class _Window(io.RawIOBase):
 
 
 def read_saved_file(path: Path, start: int = 0, size: int | None = None) -> dict[str, StoredRows]:
-    """The tensors in nested dicts are named with dots between the keys. An archive of one tensor names it ""."""
+    """The archive may be a range of the file. Tensors are named as `read_layouts` does."""
     with path.open("rb") as file:
-        archive = io.BufferedReader(_Window(file, start, path.stat().st_size if size is None else size))
-        records = _stored_records(archive, path)
-        saved = _load_layouts(archive, path)
+        window = io.BufferedReader(_Window(file, start, path.stat().st_size if size is None else size))
+        try:
+            with zipfile.ZipFile(window) as archive:
+                return _list_tensors(archive, window, path, start)
+        except (zipfile.BadZipFile, KeyError, struct.error) as error:
+            raise InvalidInputError(
+                f"{str(path)!r} is not a whole archive as torch.save has written since PyTorch 1.6; for a safetensors "
+                "file, use `shardwright quantize`"
+            ) from error
+
+
+def _list_tensors(archive: zipfile.ZipFile, window: IO[bytes], path: Path, start: int) -> dict[str, StoredRows]:
+    records = {record.filename.partition("/")[2]: record for record in archive.infolist()}  # All are in one folder.
+    if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
+        raise InvalidInputError(f"{str(path)!r} was saved on a big-endian machine")
+    with archive.open(records["data.pkl"]) as pickled:
+        layouts = read_layouts(pickled, str(path))
 
     tensors = {}
-    for name, tensor in _flatten(saved, ()):
-        if tensor.layout != torch.strided or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-            raise InvalidInputError(f"{name!r} in {str(path)!r} is a {tensor.layout} tensor, not a plain one")
-        shape, strides = tuple(tensor.shape), tuple(tensor.stride())
-        record = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
-        if record is None:
+    for name, layout in layouts.items():
+        if layout.record is None:
             raise InvalidInputError(f"{name!r} in {str(path)!r} has no values: it was saved from the meta device")
-        first = int(tensor.storage_offset()) * tensor.dtype.itemsize
-        if tensor.numel() > 0 and first + _span(shape, strides) * tensor.dtype.itemsize > records.get(record, 0):
+        record = records[f"data/{layout.record}"]
+        if record.compress_type != zipfile.ZIP_STORED:
             raise InvalidInputError(
-                f"{name!r} is not where torch.save puts it in {str(path)!r}; the file is damaged, or was packed anew"
+                f"{str(path)!r} was compressed after torch.save wrote it; load it and save it again"
             )
-        tensors[name] = StoredRows(path, start + record + first, tensor.dtype, shape, strides)
+        first, span = layout.offset * layout.dtype.itemsize, _span(layout.shape, layout.strides) * layout.dtype.itemsize
+        if span > 0 and first + span > record.file_size:
+            raise InvalidInputError(f"{str(path)!r} is damaged: {name!r} reaches past its storage")
+        window.seek(record.header_offset)
+        header_bytes = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(window.read(_LOCAL_HEADER.size)))
+        offset = start + record.header_offset + header_bytes + first
+        tensors[name] = StoredRows(path, offset, layout.dtype, layout.shape, layout.strides)
     return tensors
-
-
-def _stored_records(archive: IO[bytes], path: Path) -> dict[int, int]:
-    """The size of each uncompressed record, by where its bytes start."""
-    records = {}
-    try:
-        with zipfile.ZipFile(archive) as directory:
-            for record in directory.infolist():
-                if record.compress_type == zipfile.ZIP_STORED:
-                    archive.seek(record.header_offset)
-                    fields = sum(_LOCAL_HEADER.unpack(archive.read(_LOCAL_HEADER.size)))
-                    records[record.header_offset + _LOCAL_HEADER.size + fields] = record.file_size
-    except (zipfile.BadZipFile, struct.error) as error:
-        raise InvalidInputError(
-            f"{str(path)!r} is not a whole archive as torch.save has written since PyTorch 1.6; for a safetensors "
-            "file, use `shardwright quantize`"
-        ) from error
-    return records
-
-
-def _load_layouts(archive: IO[bytes], path: Path) -> object:
-    try:
-        archive.seek(0)
-        unsafe = set(torch.serialization.get_unsafe_globals_in_checkpoint(archive))
-        if unsafe <= _WRAPPERS:
-            archive.seek(0)
-            with torch.serialization.safe_globals(_wrapper_types() if unsafe else []):
-                return torch.load(archive, map_location="meta", weights_only=True, mmap=False)
-    except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError) as error:
-        raise InvalidInputError(f"PyTorch cannot load {str(path)!r} as weights: {error}") from error
-    raise InvalidInputError(
-        f"{str(path)!r} holds more than weights, and loading it would run {', '.join(sorted(unsafe - _WRAPPERS))}; "
-        "save model.state_dict() alone"
-    )
-
-
-def _wrapper_types() -> list[Any]:
-    from torchrec.tensor_types import UInt2Tensor, UInt4Tensor
-
-    return [UInt2Tensor, UInt4Tensor]
-
-
-def _flatten(value: object, keys: tuple[str, ...]) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield ".".join(keys), getattr(value, "elem", value)
-    elif isinstance(value, Mapping):
-        for key, inner in value.items():
-            yield from _flatten(inner, (*keys, str(key)))
