@@ -26,7 +26,7 @@ sw_library(
         exclude = ["flag_set.h"],
     ),
     copts = ["-O1"],
-    visibility = ["//python:__subpackages__"],
+    visibility = ["//:leaves"],
     deps = [
         ":flag_set",
         "//comm",

@@ -116,6 +116,8 @@ class BenchCommand final : public ServingCommand {
     });
     int64_t batch_bytes = 0;
     for (const Batch& batch : batches) batch_bytes += size_of(batch);
+    const bool on_cpu = sharded.model.topology().compute_device == DeviceType::kCpu;
+    const std::string kernels = on_cpu ? active_instruction_set() : "CUDA";
     const int64_t peak_bytes = memory_bytes("VmHWM:");
     const RankFigures processes =
         ranks_.gather({idle_bytes, peak_bytes, planned_bytes(sharded, ranks_.rank()), batch_bytes,
@@ -127,7 +129,7 @@ class BenchCommand final : public ServingCommand {
       json.begin_object().field("version", kFormatVersion);
       write_sharding(sharded, json);
       json.field("threads", executor->concurrency());
-      json.field("instruction_set", active_instruction_set()).field("batches", batches.size());
+      json.field("instruction_set", kernels).field("batches", batches.size());
       write_latency(latency, json);
       json.field("batch_bytes", batch_bytes).field("output_bytes", output_bytes);
       if (ranks_.in_group()) write_processes(processes, json);
@@ -135,8 +137,7 @@ class BenchCommand final : public ServingCommand {
       return kExitSuccess;
     }
     fmt::print("Sharded     {}\n", describe_sharding(sharded));
-    fmt::print("Running     {}, {}\n", counted(executor->concurrency(), "thread"),
-               active_instruction_set());
+    fmt::print("Running     {}, {}\n", counted(executor->concurrency(), "thread"), kernels);
     fmt::print("Latency     {}\n", describe_latency(latency));
     fmt::print("Throughput  {:.0f} samples/s, {:.1f} million ids/s\n", latency.samples_per_second,
                latency.ids_per_second / 1e6);

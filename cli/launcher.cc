@@ -107,8 +107,8 @@ class Launcher {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       if (getppid() != launcher) _exit(kExitFailure);
       signals_.restore();
-      for (const char* name :
-           {"GLOO_SOCKET_IFNAME", "TORCHELASTIC_USE_AGENT_STORE", "SHARDWRIGHT_LISTEN_FD"}) {
+      for (const char* name : {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME",
+                               "TORCHELASTIC_USE_AGENT_STORE", "SHARDWRIGHT_LISTEN_FD"}) {
         unsetenv(name);
       }
       for (const char* name : {"RANK", "LOCAL_RANK"}) set_variable(name, rank);

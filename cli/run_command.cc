@@ -92,7 +92,7 @@ class RunCommand final : public ServingCommand {
     std::vector<NamedOutput> named;
     ranks_.look_up(sharded.model, [&] {
       if (!has_batch) return;
-      outputs = sharded.model.select(spec_).forward(batch);
+      outputs = to_host(sharded.model.select(spec_).forward(batch));
       named = spec_.groups.empty() ? outputs.named() : groups(outputs);
     });
     ranks_.together("run", [&] {

@@ -19,6 +19,15 @@ std::vector<int64_t> parse_sizes(const std::string& text) {
   return sizes;
 }
 
+std::vector<int> parse_indices(const std::string& text) {
+  std::vector<int> indices;
+  std::istringstream list(text + ",");
+  for (std::string index; std::getline(list, index, ',');) {
+    indices.push_back(static_cast<int>(parse_whole_number(index, 0, kMaxWorldSize)));
+  }
+  return indices;
+}
+
 }  // namespace
 
 ScalarType parse_float_type(const std::string& text) {
@@ -69,6 +78,9 @@ void SharedFlags::declare(FlagSet& flags) {
 
   flags.section("RUNNING");
   flags.add_whole({"--threads", "N", "Default: one per CPU"}, runtime.threads, 0);
+  flags.add(
+      {"--gpus", "LIST", "The GPU of each rank, such as 2,3, or one for all. Default: 0,1,..."},
+      [this](const std::string& text) { runtime.gpu.indices = parse_indices(text); });
   flags.add_enum<BadIds>({"--bad-ids", "POLICY", "error (default), or skip and count them"},
                          runtime.bad_ids);
   flags.add_whole({"--seed", "N", "For random weights and batches"}, seed, int64_t{0});

@@ -48,12 +48,14 @@ class VerifyCommand final : public ServingCommand {
     Latency latency;
     ranks_.look_up(sharded.model, [&] {
       if (!has_batch) return;
-      outputs = sharded.model.forward(batch);
+      outputs = to_host(sharded.model.forward(batch));
       latency = time_forward(sharded.model, {&batch, 1}, {.seconds = 0.2}, ranks_);
     });
-    // In one process every plan sums in id order, so nothing short of identity will do.
+    // On the CPUs of one process every plan sums in id order, so nothing short of identity will do.
+    const bool in_id_order =
+        !ranks_.in_group() && workload.options.topology.compute_device == DeviceType::kCpu;
     const std::vector<bool> reordered =
-        ranks_.in_group() ? reordered_tables(workload.model, sharded.plan) : std::vector<bool>();
+        in_id_order ? std::vector<bool>() : reordered_tables(workload.model, sharded.plan);
     Comparison own;
     ranks_.together("verify", [&] {
       if (!has_batch || !ranks_.group.reads_weights()) return;

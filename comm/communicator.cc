@@ -134,7 +134,7 @@ void take_one_per_rank(std::span<const View> given, std::string_view what, std::
 }
 
 std::shared_ptr<Transport> control_of(const Backends& backends) {
-  const auto& [cpu, cuda] = backends;
+  const auto& [cpu, cuda, make_cuda] = backends;
   if (!cpu && !cuda) refuse("a communicator needs a back end");
   if ((cpu && cpu->device().type != DeviceType::kCpu) ||
       (cuda && cuda->device().type != DeviceType::kCuda)) {
@@ -165,9 +165,40 @@ Traffic Communicator::traffic() const {
   return traffic_;
 }
 
+DeviceId Communicator::connect_gpu(std::optional<int> index) {
+  Round round(*this, "connect_gpu");
+  round.confer(Note{}, complaint_of([&] {
+                 if (!backends_.cuda && backends_.make_cuda)
+                   backends_.cuda = backends_.make_cuda(index);
+                 const int own = backends_.cuda ? backends_.cuda->device().index : 0;
+                 backend_for({DeviceType::kCuda, index.value_or(own)});
+               }));
+  const DeviceId gpu = backends_.cuda->device();
+  if (is_gpu_connected_) return gpu;
+
+  const int ranks = world_size();
+  Memory memory;
+  round.confer(Note{},
+               complaint_of([&] { memory = backends_.cuda->allocate(int64_t{2} * ranks); }));
+  std::vector<Bytes> send;
+  std::vector<MutableBytes> receive;
+  for (int peer = 0; peer < ranks; ++peer) {
+    send.emplace_back(memory.get() + peer, 1);
+    receive.emplace_back(memory.get() + ranks + peer, 1);
+  }
+  round.exchange("greeting", send, receive, gpu);
+  is_gpu_connected_ = true;
+  return gpu;
+}
+
 Transport& Communicator::backend_for(DeviceId device) const {
   const bool on_host = device.type == DeviceType::kCpu;
   Transport* transport = (on_host ? backends_.cpu : backends_.cuda).get();
+  if (transport == nullptr && !on_host && backends_.make_cuda) {
+    refuse(
+        "a buffer lies on cuda, but this group has a back end only for cpu until every rank calls "
+        "connect_gpu()");
+  }
   if (transport == nullptr) {
     refuse("a buffer lies on {}, but this group has a back end only for {}", device.type,
            on_host ? DeviceType::kCuda : DeviceType::kCpu);

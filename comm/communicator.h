@@ -13,8 +13,10 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -29,6 +31,8 @@ inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::second
 struct Backends {
   std::shared_ptr<Transport> cpu;
   std::shared_ptr<Transport> cuda;
+  // Or, beside `cpu`: makes that on demand, for the given GPU or else this rank's usual one.
+  std::function<std::shared_ptr<Transport>(std::optional<int> gpu)> make_cuda;
 };
 
 // What one rank has done so far. Bytes from a rank to itself do not count.
@@ -48,6 +52,11 @@ class Communicator {
   int world_size() const { return control_->world_size(); }
   std::chrono::milliseconds timeout() const { return timeout_; }
   Traffic traffic() const;
+
+  // Every rank calls this before buffers on GPUs are used; loading a model on GPUs does. It starts
+  // the cuda back end, and returns its GPU. NCCL connects ranks when they first talk, and waits
+  // without a timeout for any that has nothing to say, so here each pair exchanges a byte.
+  DeviceId connect_gpu(std::optional<int> index = {});
 
   // Refuses a device that has no back end.
   Transport& backend_for(DeviceId device) const;
@@ -71,7 +80,8 @@ class Communicator {
  private:
   friend class Round;
 
-  const Backends backends_;
+  Backends backends_;  // `cuda` is set at most once, in a round.
+  bool is_gpu_connected_ = false;
   const std::shared_ptr<Transport> control_;  // For headers, which lie in host memory.
   const std::chrono::milliseconds timeout_;
 

@@ -63,6 +63,7 @@ void Round::abandon(std::string_view step, std::string_view reason) {
   if (communicator_.failure_.empty()) {
     communicator_.failure_ = fmt::format("{} (round {}, {}) failed on rank {}: {}", operation_,
                                          number_, step, communicator_.rank(), reason);
+    if (communicator_.backends_.cuda) communicator_.backends_.cuda->give_up();
   }
   throw Error(ErrorKind::kUnavailable, communicator_.failure_);
 }

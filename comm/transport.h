@@ -41,6 +41,9 @@ class Transport {
   virtual void exchange(std::span<const Bytes> send, std::span<const MutableBytes> receive,
                         Deadline deadline) = 0;
 
+  // The group is broken, so do not count on the other ranks when closing.
+  virtual void give_up() noexcept {}
+
   // The rest have defaults for host memory.
 
   // Replaces a vector that is not empty by its sum over the ranks, the same bits on all of them.

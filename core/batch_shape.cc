@@ -16,9 +16,11 @@ void require_tensor(std::string_view name, const TensorView& view, int dims, boo
     refuse("the batch's {} is {}, but must be {} {}", name, describe_tensor(view),
            holds_indices ? "an int32 or int64" : "an fp32", dims == 1 ? "vector" : "matrix");
   }
-  if (view.device.type != DeviceType::kCpu) {
-    refuse("the batch's {} is on {}, but must be on the cpu", name, view.device.type);
-  }
+}
+
+void require_host(std::string_view name, const std::optional<TensorView>& view) {
+  if (!view || view->device.type == DeviceType::kCpu) return;
+  refuse("the batch's {} is on {}, but must be on the cpu", name, view->device.type);
 }
 
 // Returns the number of bags.
@@ -33,8 +35,9 @@ int64_t check_tensors(const Batch& batch) {
   if (batch.offsets && batch.offsets->rows() == 0) {
     refuse("the batch's offsets is empty, but must have one entry more than there are bags");
   }
-  if (batch.offsets && index_at(*batch.offsets, 0) != 0) {
-    refuse("the batch's offsets start at {}, but must start at 0", index_at(*batch.offsets, 0));
+  if (batch.lengths && batch.offsets && batch.offsets->rows() != batch.lengths->rows() + 1) {
+    refuse("the batch has {} and {}; there must be one offset more",
+           counted(batch.lengths->rows(), "length"), counted(batch.offsets->rows(), "offset"));
   }
   if (batch.weights && batch.weights->rows() != batch.values.rows()) {
     refuse("the batch has {} for {}; it needs one for each",
@@ -114,10 +117,6 @@ void count_ids(const Batch& batch, BatchShape& shape) {
 }
 
 void check_offsets_match_lengths(const TensorView& offsets, const TensorView& lengths) {
-  if (offsets.rows() != lengths.rows() + 1) {
-    refuse("the batch has {} and {}; there must be one offset more",
-           counted(lengths.rows(), "length"), counted(offsets.rows(), "offset"));
-  }
   int64_t end = 0;
   for (int64_t bag = 0; bag < lengths.rows(); ++bag) {
     end += index_at(lengths, bag);
@@ -127,13 +126,18 @@ void check_offsets_match_lengths(const TensorView& offsets, const TensorView& le
   }
 }
 
-void check_inverse_indices(const Batch& batch, BatchShape& shape) {
+void count_samples(const Batch& batch, BatchShape& shape) {
   const TensorView& inverse = *batch.inverse_indices;
   if (inverse.rows() != std::ssize(batch.keys)) {
     refuse("the batch's inverse_indices is {}, but needs a row for each of {}",
            describe_tensor(inverse), counted(std::ssize(batch.keys), "key"));
   }
   shape.samples = inverse.columns();
+  for (KeyRange& range : shape.keys) range.is_indexed = true;
+}
+
+void check_inverse_indices(const Batch& batch, BatchShape& shape) {
+  const TensorView& inverse = *batch.inverse_indices;
   for (size_t k = 0; k < shape.keys.size(); ++k) {
     KeyRange& range = shape.keys[k];
     bool identity = range.bags == shape.samples;
@@ -160,8 +164,21 @@ int64_t BagLengths::sum(int64_t begin, int64_t end) const {
   });
 }
 
-void measure_batch(const Batch& batch, BatchShape& shape) {
+void outline_batch(const Batch& batch, BatchShape& shape) {
   count_bags(batch, check_tensors(batch), shape);
+  if (batch.inverse_indices) count_samples(batch, shape);
+}
+
+void measure_batch(const Batch& batch, BatchShape& shape) {
+  outline_batch(batch, shape);
+  require_host("values", batch.values);
+  require_host("lengths", batch.lengths);
+  require_host("offsets", batch.offsets);
+  require_host("weights", batch.weights);
+  require_host("inverse_indices", batch.inverse_indices);
+  if (batch.offsets && index_at(*batch.offsets, 0) != 0) {
+    refuse("the batch's offsets start at {}, but must start at 0", index_at(*batch.offsets, 0));
+  }
   count_ids(batch, shape);
   if (batch.lengths && batch.offsets) check_offsets_match_lengths(*batch.offsets, *batch.lengths);
   if (batch.inverse_indices) check_inverse_indices(batch, shape);

@@ -1,4 +1,4 @@
-// Checks that the parts of a batch agree, and finds each key's bags and ids. Host memory only.
+// Checks that the parts of a batch agree, and finds each key's bags and ids.
 
 #pragma once
 
@@ -61,10 +61,15 @@ struct BatchShape {
   int64_t samples = 0;
 };
 
-// Throws unless types, sizes, lengths, offsets and inverse indices are all sound. It does not look
-// at ids, or at the keys' names. Reuses the memory of `shape`.
+// Throws unless the batch is in host memory, and its types, sizes, lengths, offsets and inverse
+// indices are all sound. It does not look at ids, or at the keys' names. Reuses the memory of
+// `shape`.
 void measure_batch(const Batch& batch, BatchShape& shape);
 BatchShape measure_batch(const Batch& batch);
+
+// As much of that as types and sizes tell, for a batch on any device. It leaves the keys' ids and
+// longest bags 0, and takes every key for indexed if there are inverse indices.
+void outline_batch(const Batch& batch, BatchShape& shape);
 
 // Throws if `shape` has no number of samples.
 void require_samples(const Batch& batch, const BatchShape& shape);

@@ -14,6 +14,7 @@ sw_library(
         "//quant",
         "//quant:rows",
         "//quant/cpu",
+        "//quant/cuda",
         "//sharding",
     ],
 )

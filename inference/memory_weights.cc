@@ -1,15 +1,13 @@
 #include "shardwright/inference/memory_weights.h"
 
-#include "shardwright/core/error.h"
+#include "shardwright/quant/cuda/transfer.h"
 
 namespace shardwright {
 
 void MemoryWeights::add(const std::string& name, const TensorView& view,
                         std::shared_ptr<const void> owner) {
-  if (view.device.type != DeviceType::kCpu) {
-    refuse("tensor {} is on {}, but weights are read from the cpu", in_quotes(name),
-           view.device.type);
-  }
+  // Whichever stream wrote it, it is read on others.
+  if (view.device.type != DeviceType::kCpu) cuda::open_gpu(view.device.index).synchronize();
   tensors_[name] = {view, std::move(owner)};
 }
 
@@ -30,8 +28,13 @@ std::optional<TensorInfo> MemoryWeights::find(const std::string& name) const {
 void MemoryWeights::read_rows(const std::string& name, int64_t begin, int64_t count,
                               std::byte* out) const {
   const TensorView& view = tensors_.at(name).view;
-  copy_elements(view.slice_rows(begin, count),
-                MutableTensorView::matrix(out, view.type, count, view.columns()));
+  cuda::copy_anywhere(view.slice_rows(begin, count),
+                      MutableTensorView::matrix(out, view.type, count, view.columns()));
+}
+
+std::optional<TensorView> MemoryWeights::view_on_gpu(const std::string& name) const {
+  const TensorView& view = tensors_.at(name).view;
+  return view.device.type == DeviceType::kCpu ? std::nullopt : std::optional(view);
 }
 
 }  // namespace shardwright

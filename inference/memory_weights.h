@@ -8,8 +8,8 @@
 
 namespace shardwright {
 
-// A checkpoint made of tensors that are already in host memory, with any strides. Nothing is copied
-// until it is read.
+// A checkpoint made of tensors that are already in memory, the host's or a GPU's, with any strides.
+// Nothing is copied until it is read.
 class MemoryWeights final : public WeightSource {
  public:
   // Replaces any tensor of that name. `owner` keeps the memory alive; without one, the caller does.
@@ -22,6 +22,7 @@ class MemoryWeights final : public WeightSource {
   std::optional<TensorInfo> find(const std::string& name) const override;
   void read_rows(const std::string& name, int64_t begin, int64_t count,
                  std::byte* out) const override;
+  std::optional<TensorView> view_on_gpu(const std::string& name) const override;
 
  private:
   struct Entry {

@@ -174,6 +174,10 @@ Tensor TableReader::read_floats(int64_t begin, int64_t count) const {
   return read(prefix_ + kWeightSuffix, begin, count);
 }
 
+std::optional<TensorView> TableReader::floats_on_gpu() const {
+  return is_float() ? source_->view_on_gpu(prefix_ + kWeightSuffix) : std::nullopt;
+}
+
 void TableReader::refuse_float_row(const TensorView& values, int64_t row) const {
   float low = float_at(values, 0);
   float high = low;

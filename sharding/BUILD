@@ -4,10 +4,12 @@ sw_library(
     name = "sharding",
     srcs = glob([
         "*.cc",
+        "device/*.cc",
         "group/*.cc",
     ]),
     hdrs = glob([
         "*.h",
+        "device/*.h",
         "group/*.h",
     ]),
     visibility = ["//:inference_and_above"],
@@ -17,5 +19,6 @@ sw_library(
         "//quant",
         "//quant:rows",
         "//quant/cpu",
+        "//quant/cuda",
     ],
 )

@@ -9,10 +9,14 @@
 
 namespace shardwright {
 
-void BoundBatch::bind(const Batch& batch) {
+void BoundBatch::bind(const Batch& batch) { bind_with(batch, measure_batch); }
+
+void BoundBatch::bind_outline(const Batch& batch) { bind_with(batch, outline_batch); }
+
+void BoundBatch::bind_with(const Batch& batch, void (*measure)(const Batch&, BatchShape&)) {
   batch_ = &batch;
   if (feature_keys_.empty() || batch.keys != matched_keys_) match_keys();
-  measure_batch(batch, shape_);
+  measure(batch, shape_);
   if (schedule_->layout->expand) require_samples(batch, shape_);
   check_demands();
 }

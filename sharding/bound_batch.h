@@ -31,6 +31,10 @@ class BoundBatch {
   // ids: the lookups do that as they read them. `batch` must outlive the calls below.
   void bind(const Batch& batch);
 
+  // The same for a batch on any device, as far as outline_batch() sees.
+  void bind_outline(const Batch& batch);
+
+  const BatchShape& shape() const { return shape_; }
   const Batch& batch() const { return *batch_; }
   int64_t samples() const { return shape_.samples; }
   size_t key_of(size_t feature) const { return feature_keys_[feature]; }
@@ -51,6 +55,7 @@ class BoundBatch {
   [[noreturn]] void refuse_bad_id() const;
 
  private:
+  void bind_with(const Batch& batch, void (*measure)(const Batch&, BatchShape&));
   void match_keys();
   void check_demands() const;
   // "sample 3", or "bag 3" where bags are not samples.

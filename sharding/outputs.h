@@ -70,4 +70,7 @@ struct Outputs {
   NamedOutput at(std::string_view name) const;  // A full name, or a short one that is unique.
 };
 
+// Copies outputs that lie on a GPU, once `stream` has written them. Others are left as they are.
+Outputs to_host(Outputs outputs, void* stream = nullptr);
+
 }  // namespace shardwright

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "shardwright/quant/checkpoint_names.h"
+#include "shardwright/quant/cuda/transfer.h"
 #include "shardwright/quant/row_codec.h"
 
 namespace shardwright {
@@ -17,8 +18,12 @@ void gather_rows(const ResidentTable& table, int64_t begin, const MutableTensorV
     const int64_t count =
         std::min(begin + out.rows(), part.shard.row_offset + part.shard.rows) - first;
     if (count <= 0) continue;
+    Tensor stored{part.rows(first, count)};
+    if (part.device.type != DeviceType::kCpu) {
+      stored = cuda::copy_to_host(stored.view, *cuda::open_gpu(part.device.index).stream());
+    }
     copy_columns({table.table.config->type(), 0, part.shard.column_offset, part.shard.columns},
-                 part.rows(first, count), out.slice_rows(first - begin, count));
+                 stored.view, out.slice_rows(first - begin, count));
   }
 }
 
@@ -36,7 +41,7 @@ class ResidentSource final : public WeightSource {
       for (size_t f = 0; f < config.max_feature_lengths.size(); ++f) {
         if (config.position_weight_count(f) == 0) continue;
         add_vector(position_weight_names(*table.table.module, config.feature_names[f]).front(),
-                   view_of(any.position_weights(config, f)));
+                   any.position_weight_vector(config, f));
       }
     }
   }
@@ -62,8 +67,8 @@ class ResidentSource final : public WeightSource {
       gather_rows(*entry.table, begin,
                   MutableTensorView::matrix(out, ScalarType::kUInt8, count, entry.info.shape[1]));
     } else {
-      copy_elements(entry.vector.slice_rows(begin, count),
-                    MutableTensorView::vector(out, entry.info.type, count));
+      cuda::copy_anywhere(entry.vector.slice_rows(begin, count),
+                          MutableTensorView::vector(out, entry.info.type, count));
     }
   }
 

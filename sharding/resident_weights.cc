@@ -5,8 +5,11 @@
 
 #include "shardwright/core/error.h"
 #include "shardwright/quant/cpu/pool_rows.h"
+#include "shardwright/quant/cuda/transfer.h"
 #include "shardwright/quant/row_codec.h"
 #include "shardwright/quant/table_chunks.h"
+#include "shardwright/sharding/device/gpu_loader.h"
+#include "shardwright/sharding/device/gpu_ranks.h"
 
 namespace shardwright {
 namespace {
@@ -44,9 +47,19 @@ void load_chunk(const TableReader& reader, const ResidentTable& table, int64_t b
     const int64_t first = std::max(begin, part.shard.row_offset);
     const int64_t count = std::min(end, part.shard.row_offset + part.shard.rows) - first;
     if (count <= 0 || part.memory == nullptr) continue;
+    if (can_quantize_in_place(reader, part)) {
+      if (first == part.shard.row_offset) quantize_in_place(reader, part);
+      continue;
+    }
     if (!rows) rows = reader.read_rows(begin, end - begin);
-    copy_columns({table.table.config->type(), part.shard.column_offset, 0, part.shard.columns},
-                 rows->view.slice_rows(first - begin, count), part.rows(first, count));
+    const DataType type = table.table.config->type();
+    const TensorView own = rows->view.slice_rows(first - begin, count);
+    if (part.device.type != DeviceType::kCpu) {
+      upload_rows(type, own, first, part);
+      continue;
+    }
+    copy_columns({type, part.shard.column_offset, 0, part.shard.columns}, own,
+                 part.rows(first, count));
   }
 }
 
@@ -59,13 +72,13 @@ void load_side_data(const TableReader& reader, const ResidentTable& table) {
     const int64_t count = std::min(kRemappingChunk, config.num_embeddings - id);
     const Tensor map = reader.read_remapping(id, count);
     for (const ResidentShard& part : held) {
-      copy_elements(map.view, part.remapping(config).slice_rows(id, count));
+      cuda::copy_anywhere(map.view, part.remapping(config).slice_rows(id, count));
     }
   }
   for (size_t f = 0; f < config.max_feature_lengths.size(); ++f) {
     const std::vector<float> weights = reader.read_position_weights(f);
     for (const ResidentShard& part : held) {
-      std::ranges::copy(weights, part.position_weights(config, f).begin());
+      cuda::copy_anywhere(view_of(weights), part.position_weight_vector(config, f));
     }
   }
 }
@@ -73,13 +86,29 @@ void load_side_data(const TableReader& reader, const ResidentTable& table) {
 }  // namespace
 
 MutableTensorView ResidentShard::rows(int64_t begin, int64_t count) const {
-  return MutableTensorView::matrix(memory, ScalarType::kUInt8, shard.rows, layout.row_stride_bytes)
-      .slice_rows(begin - shard.row_offset, count);
+  const int64_t stride = layout.row_stride_bytes;
+  return {memory + (begin - shard.row_offset) * stride,
+          ScalarType::kUInt8,
+          2,
+          {count, stride},
+          {stride, 1},
+          device};
+}
+
+MutableTensorView ResidentShard::vector_at(int64_t offset_bytes, ScalarType type,
+                                           int64_t size) const {
+  return {memory + offset_bytes, type, 1, {size, 1}, {1, 1}, device};
 }
 
 MutableTensorView ResidentShard::remapping(const TableConfig& table) const {
-  return MutableTensorView::vector(memory + layout.remapping_offset, remapping_type(table),
-                                   table.num_embeddings);
+  return vector_at(layout.remapping_offset, remapping_type(table), table.num_embeddings);
+}
+
+MutableTensorView ResidentShard::position_weight_vector(const TableConfig& table,
+                                                        size_t feature) const {
+  const std::span<float> weights = position_weights(table, feature);
+  return vector_at(std::as_bytes(weights).data() - memory, ScalarType::kFloat32,
+                   std::ssize(weights));
 }
 
 std::span<float> ResidentShard::position_weights(const TableConfig& table, size_t feature) const {
@@ -98,20 +127,22 @@ std::span<const float> ResidentTable::position_weights(size_t feature) const {
 }
 
 ResidentWeights::ResidentWeights(Model model, const Topology& topology, const Placement& placement,
-                                 const WeightSource& source, const LoadOptions& options)
+                                 const WeightSource& source, const LoadOptions& options,
+                                 const GpuOptions& gpu)
     : model_(std::move(model)) {
   const std::vector<TableReader> readers = open_tables(model_, source);
   state_data_types(model_);
   std::vector<bool> has_remapping(readers.size());
   for (size_t t = 0; t < readers.size(); ++t) has_remapping[t] = readers[t].has_remapping();
-  allocate(topology, placement, has_remapping, std::nullopt);
+  allocate(topology, placement, has_remapping, std::nullopt, gpu);
   fill(readers, options);
 }
 
 ResidentWeights::ResidentWeights(Model model, const Topology& topology, const Placement& placement,
-                                 const std::vector<bool>& has_remapping, int rank)
+                                 const std::vector<bool>& has_remapping, int rank,
+                                 const GpuOptions& gpu)
     : model_(std::move(model)) {
-  allocate(topology, placement, has_remapping, rank);
+  allocate(topology, placement, has_remapping, rank, gpu);
 }
 
 void ResidentWeights::fill(std::span<const TableReader> readers, const LoadOptions& options) {
@@ -123,19 +154,25 @@ void ResidentWeights::fill(std::span<const TableReader> readers, const LoadOptio
 }
 
 void ResidentWeights::allocate(const Topology& topology, const Placement& placement,
-                               const std::vector<bool>& has_remapping,
-                               std::optional<int> only_rank) {
-  for (const Footprint& rank : rank_footprints(model_, topology, placement)) {
-    rank_bytes_.push_back(rank.table_bytes);
+                               const std::vector<bool>& has_remapping, std::optional<int> only_rank,
+                               const GpuOptions& gpu) {
+  const std::vector<Footprint> footprints = rank_footprints(model_, topology, placement);
+  for (const Footprint& rank : footprints) rank_bytes_.push_back(rank.table_bytes);
+  if (topology.compute_device == DeviceType::kCuda) {
+    gpus_ = std::make_shared<GpuRanks>(footprints, gpu, only_rank);
+  } else {
+    require_host_memory(only_rank ? rank_bytes_[*only_rank]
+                                  : std::accumulate(rank_bytes_.begin(), rank_bytes_.end(),
+                                                    int64_t{0}, saturating_add));
   }
-  require_host_memory(only_rank ? rank_bytes_[*only_rank]
-                                : std::accumulate(rank_bytes_.begin(), rank_bytes_.end(),
-                                                  int64_t{0}, saturating_add));
   std::vector<std::byte*> next(rank_bytes_.size());
+  std::vector<DeviceId> devices(rank_bytes_.size());
   for (int rank = 0; rank < topology.world_size; ++rank) {
     if (only_rank && rank != *only_rank) continue;
-    next[rank] =
-        arenas_.emplace_back(host_device().allocate(rank_bytes_[rank] + kRowOverreadBytes)).get();
+    Device& device = gpus_ ? gpus_->at(rank).gpu : host_device();
+    const int64_t spare_bytes = gpus_ ? 0 : kRowOverreadBytes;
+    next[rank] = arenas_.emplace_back(device.allocate(rank_bytes_[rank] + spare_bytes)).get();
+    devices[rank] = device.id();
   }
   for (const TableRef ref : list_tables(model_)) {
     const size_t t = tables_.size();
@@ -148,7 +185,7 @@ void ResidentWeights::allocate(const Topology& topology, const Placement& placem
       if (shard.rows == 0) continue;
       const ShardLayout layout =
           shard_layout(*ref.config, shard, topology.resident_row_alignment());
-      table.shards.push_back({shard, layout, next[shard.rank]});
+      table.shards.push_back({shard, layout, next[shard.rank], devices[shard.rank]});
       if (next[shard.rank] != nullptr) next[shard.rank] += layout.total_bytes;
     }
     table.stripes = make_stripes(table, placement[t].sharding_type, !only_rank);

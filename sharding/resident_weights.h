@@ -16,19 +16,25 @@
 #include "shardwright/core/weight_source.h"
 #include "shardwright/quant/resident_columns.h"
 #include "shardwright/quant/table_reader.h"
+#include "shardwright/sharding/device/gpu_call.h"
 
 namespace shardwright {
+
+class GpuRanks;
 
 // A shard that has rows, and its place in an arena.
 struct ResidentShard {
   Shard shard;
   ShardLayout layout;
   std::byte* memory = nullptr;  // Null if another process holds it.
+  DeviceId device;
 
   // uint8 stored rows, by the table's own row numbers.
   MutableTensorView rows(int64_t begin, int64_t count) const;
   MutableTensorView remapping(const TableConfig& table) const;
   std::span<float> position_weights(const TableConfig& table, size_t feature) const;
+  MutableTensorView position_weight_vector(const TableConfig& table, size_t feature) const;
+  MutableTensorView vector_at(int64_t offset_bytes, ScalarType type, int64_t size) const;
 };
 
 // Shards that together answer any id, for the same columns: all the shards of a row-wise table, and
@@ -65,11 +71,12 @@ class ResidentWeights {
   // `placement` has passed the validator. Reads each table once, in bounded chunks, quantizing it
   // if it is in float. Wrong shapes and too little memory are refused before anything is allocated.
   ResidentWeights(Model model, const Topology& topology, const Placement& placement,
-                  const WeightSource& source, const LoadOptions& options);
+                  const WeightSource& source, const LoadOptions& options,
+                  const GpuOptions& gpu = {});
 
   // Room for the shards of one rank, to be filled before it is shared. `model` states its types.
   ResidentWeights(Model model, const Topology& topology, const Placement& placement,
-                  const std::vector<bool>& has_remapping, int rank);
+                  const std::vector<bool>& has_remapping, int rank, const GpuOptions& gpu = {});
   // Reads only the parts of tables that this process holds.
   void fill(std::span<const TableReader> readers, const LoadOptions& options);
 
@@ -80,13 +87,17 @@ class ResidentWeights {
   const std::vector<ResidentTable>& tables() const { return tables_; }
   // The size of each rank's arena.
   const std::vector<int64_t>& rank_bytes() const { return rank_bytes_; }
+  // Null if the shards lie in host memory.
+  GpuRanks* gpus() const { return gpus_.get(); }
 
  private:
   void allocate(const Topology& topology, const Placement& placement,
-                const std::vector<bool>& has_remapping, std::optional<int> only_rank);
+                const std::vector<bool>& has_remapping, std::optional<int> only_rank,
+                const GpuOptions& gpu);
 
   Model model_;
   std::vector<int64_t> rank_bytes_;
+  std::shared_ptr<GpuRanks> gpus_;
   std::vector<Memory> arenas_;
   std::vector<ResidentTable> tables_;
 };

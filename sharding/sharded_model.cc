@@ -1,14 +1,15 @@
 #include "shardwright/sharding/sharded_model.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <mutex>
 
 #include "shardwright/core/error.h"
 #include "shardwright/core/plan_check.h"
 #include "shardwright/sharding/bound_batch.h"
+#include "shardwright/sharding/device/gpu_runner.h"
 #include "shardwright/sharding/group/group.h"
 #include "shardwright/sharding/local_runner.h"
+#include "shardwright/sharding/output_buffers.h"
 #include "shardwright/sharding/output_pool.h"
 #include "shardwright/sharding/resident_source.h"
 #include "shardwright/sharding/schedule.h"
@@ -26,33 +27,6 @@ struct Workspace {
   std::unique_ptr<Workspace> next;  // While idle.
 };
 
-// Whether two elements of the matrix could be the same memory.
-bool overlaps_itself(const MutableTensorView& view) {
-  int64_t reach = 1;
-  const size_t inner = std::abs(view.strides[0]) < std::abs(view.strides[1]) ? 0 : 1;
-  for (const size_t dim : {inner, 1 - inner}) {
-    if (view.sizes[dim] <= 1) continue;
-    if (std::abs(view.strides[dim]) < reach) return view.size() > 0;
-    reach += (view.sizes[dim] - 1) * std::abs(view.strides[dim]);
-  }
-  return false;
-}
-
-void check_buffer(const MutableTensorView& view, const OutputLayout& layout, size_t matrix,
-                  int64_t rows) {
-  const OutputMatrix& expected = layout.matrices[matrix];
-  if (view.type != layout.dtype || view.dims != 2 || view.rows() != rows ||
-      view.columns() != expected.columns || view.device.type != DeviceType::kCpu) {
-    refuse("the buffer for output {} is {} on {}, but must be {} [{}, {}] on cpu",
-           in_quotes(expected.name), describe_tensor(view), view.device.type, layout.dtype, rows,
-           expected.columns);
-  }
-  if (overlaps_itself(view)) {
-    refuse("the buffer for output {} has strides [{}, {}], so its elements overlap",
-           in_quotes(expected.name), view.strides[0], view.strides[1]);
-  }
-}
-
 }  // namespace
 
 class ShardedModel::Engine {
@@ -67,9 +41,12 @@ class ShardedModel::Engine {
           OutputLayout layout = lay_out_outputs(weights->model(), spec, topology.output_dtype);
           return make_schedule(std::move(weights), std::move(layout));
         }()),
-        routes(group ? make_routes(schedule, group->route_options()) : Routes{}),
+        routes(group && !schedule.weights->gpus() ? make_routes(schedule, group->route_options())
+                                                  : Routes{}),
         output_pool(std::make_shared<OutputPool>(schedule.layout->matrices.size() *
-                                                 std::min(topology.max_in_flight, 64))) {}
+                                                 std::min(topology.max_in_flight, 64))) {
+    if (schedule.weights->gpus()) on_gpus.emplace(schedule, topology, options, group.get());
+  }
 
   // Lends a workspace, bound to a batch, for as long as it lives.
   class Call {
@@ -119,6 +96,7 @@ class ShardedModel::Engine {
   Schedule schedule;                   // Fixed once the routes are made.
   const Routes routes;
   const std::shared_ptr<OutputPool> output_pool;
+  std::optional<const GpuRunner> on_gpus;  // If set, it takes every call.
 
  private:
   // Returns the number of bad ids that it met.
@@ -152,8 +130,10 @@ ShardedModel ShardedModel::load(Model model, Topology topology, const ShardingPl
   RuntimeOptions runtime = options;
   if (!runtime.executor) runtime.executor = make_thread_pool(options.threads);
   const auto kept = [&] {  // Not the progress callback, which may refer to the caller's stack.
-    return RuntimeOptions{
-        .bad_ids = runtime.bad_ids, .executor = runtime.executor, .group = runtime.group};
+    return RuntimeOptions{.bad_ids = runtime.bad_ids,
+                          .executor = runtime.executor,
+                          .group = runtime.group,
+                          .gpu = runtime.gpu};
   };
   if (options.group.communicator) {
     const LoadedRank rank = load_rank(std::move(model), std::move(topology), plan, source, runtime);
@@ -163,19 +143,15 @@ ShardedModel ShardedModel::load(Model model, Topology topology, const ShardingPl
   model = complete_model(std::move(model));
   topology = topology_for_plan(std::move(topology), plan);
   const Placement placement = place_plan(model, topology, plan);
-  if (topology.compute_device != DeviceType::kCpu) {
-    fail(ErrorKind::kUnavailable,
-         "this build cannot look up on {}; a plan made for GPUs can be rehearsed on device cpu",
-         topology.compute_device);
-  }
   auto weights = std::make_shared<const ResidentWeights>(
       std::move(model), topology, placement, source,
-      ResidentWeights::LoadOptions{*runtime.executor, options.load_progress});
+      ResidentWeights::LoadOptions{*runtime.executor, options.load_progress}, options.gpu);
   return ShardedModel(
       std::make_shared<Engine>(std::move(weights), OutputSpec{}, std::move(topology), kept()));
 }
 
-Outputs ShardedModel::forward(const Batch& batch) const {
+Outputs ShardedModel::forward(const Batch& batch, const GpuCall& on_gpu) const {
+  if (engine_->on_gpus) return engine_->on_gpus->forward(batch, on_gpu);
   Outputs outputs{engine_->schedule.layout};
   outputs.skipped_ids = engine_->run(batch, [&](const Engine::Call& call) {
     const std::vector<OutputMatrix>& matrices = layout().matrices;
@@ -191,18 +167,14 @@ Outputs ShardedModel::forward(const Batch& batch) const {
   return outputs;
 }
 
-int64_t ShardedModel::forward_into(const Batch& batch,
-                                   std::span<const MutableTensorView> matrices) const {
+int64_t ShardedModel::forward_into(const Batch& batch, std::span<const MutableTensorView> matrices,
+                                   const GpuCall& on_gpu) const {
+  if (engine_->on_gpus) return engine_->on_gpus->forward_into(batch, matrices, on_gpu);
   // The kernels write whole rows, so a buffer with scattered columns is filled by way of a copy.
   std::vector<std::pair<Tensor, MutableTensorView>> staged;
   const int64_t skipped_ids = engine_->run(batch, [&](const Engine::Call& call) {
-    if (matrices.size() != layout().matrices.size()) {
-      refuse("{} given, but the model writes {}", counted(std::ssize(matrices), "output buffer"),
-             layout().matrices.size());
-    }
-    for (size_t m = 0; m < matrices.size(); ++m) {
-      const MutableTensorView& view = matrices[m];
-      check_buffer(view, layout(), m, call->batch.rows_of(m));
+    check_output_buffers(matrices, layout(), call->batch, DeviceId{});
+    for (const MutableTensorView& view : matrices) {
       if (!view.rows_are_contiguous()) {
         staged.emplace_back(engine_->output_pool->matrix(view.type, view.rows(), view.columns()),
                             view);
@@ -229,11 +201,20 @@ void ShardedModel::serve() const {
   stop();
 }
 
-std::vector<int64_t> ShardedModel::output_rows(const Batch& batch) const {
+std::vector<int64_t> ShardedModel::output_rows(const Batch& batch, const GpuCall& on_gpu) const {
+  if (engine_->on_gpus) return engine_->on_gpus->output_rows(batch, on_gpu);
   const Engine::Call call(*engine_, batch);
   std::vector<int64_t> rows(layout().matrices.size());
   for (size_t m = 0; m < rows.size(); ++m) rows[m] = call->batch.rows_of(m);
   return rows;
+}
+
+DeviceId ShardedModel::output_device(const Batch& batch) const {
+  return engine_->on_gpus ? engine_->on_gpus->output_device(batch) : DeviceId{};
+}
+
+int64_t ShardedModel::check_deferred() const {
+  return engine_->on_gpus ? engine_->on_gpus->check_deferred() : 0;
 }
 
 ShardedModel ShardedModel::select(const OutputSpec& spec) const {

@@ -1,5 +1,5 @@
 // The engine: a model's shards in memory, and lookups in them. One process holds all ranks, or each
-// rank is a process of a group; docs/processes.md describes that.
+// rank is a process of a group; docs/processes.md describes that, and docs/cuda.md ranks on GPUs.
 
 #pragma once
 
@@ -17,6 +17,7 @@
 #include "shardwright/core/progress.h"
 #include "shardwright/core/topology.h"
 #include "shardwright/core/weight_source.h"
+#include "shardwright/sharding/device/gpu_call.h"
 #include "shardwright/sharding/group_options.h"
 #include "shardwright/sharding/outputs.h"
 
@@ -35,6 +36,7 @@ struct RuntimeOptions {
   std::shared_ptr<Executor> executor;  // Replaces the default executor.
   ProgressCallback load_progress;
   GroupOptions group;
+  GpuOptions gpu;
 };
 
 // A handle: copies share the weights, which are freed with the last of them. Every method may be
@@ -51,12 +53,18 @@ class ShardedModel {
                            const WeightSource& source, const RuntimeOptions& options = {});
 
   // Keys may come in any order. Extra ones are ignored. The batch is never written to.
-  Outputs forward(const Batch& batch) const;
+  Outputs forward(const Batch& batch, const GpuCall& on_gpu = {}) const;
 
   // Writes to the caller's memory instead: one view for each of layout().matrices, such as a column
   // slice of a larger matrix. They must not overlap. Returns the number of skipped ids. If it
   // throws for a bad id, the views hold no meaningful values.
-  int64_t forward_into(const Batch& batch, std::span<const MutableTensorView> matrices) const;
+  int64_t forward_into(const Batch& batch, std::span<const MutableTensorView> matrices,
+                       const GpuCall& on_gpu = {}) const;
+
+  // For calls on GPUs that did not wait: those under GpuOptions::defer_errors, and replays of a
+  // CUDA graph. Waits for the GPUs, and throws if any batch since the last check was bad. Otherwise
+  // it returns the number of ids skipped since then.
+  int64_t check_deferred() const;
 
   // Takes a turn without a batch. Outside a group, these three do nothing.
   void sit_out() const;
@@ -70,7 +78,9 @@ class ShardedModel {
   void serve() const;
 
   // The rows that each of layout().matrices would have for this batch.
-  std::vector<int64_t> output_rows(const Batch& batch) const;
+  std::vector<int64_t> output_rows(const Batch& batch, const GpuCall& on_gpu = {}) const;
+  // Where they would lie.
+  DeviceId output_device(const Batch& batch) const;
 
   // The same weights, with other outputs or another arrangement of them. Do this once, not per
   // call.

@@ -1,3 +1,4 @@
+load("//tools:nvcc.bzl", "ONLY_WITH_CUDA", "with_cuda")
 load("//tools:rules.bzl", "sw_library")
 
 # It only hands memory to LibTorch, so it is optimized lightly, to compile sooner.
@@ -12,11 +13,43 @@ sw_library(
         "join.h",
     ],
     copts = ["-O1"],
+    implementation_deps = with_cuda(
+        [":nccl"],
+        otherwise = [":no_nccl"],
+    ),
     visibility = ["//visibility:public"],
     deps = [
+        ":nccl_header",
         "//comm",
         "//core",
         "//third_party/gloo:declarations",
         "@libtorch",
     ],
+)
+
+sw_library(
+    name = "nccl_header",
+    hdrs = ["nccl.h"],
+    deps = [
+        "//comm",
+        "@libtorch",
+    ],
+)
+
+sw_library(
+    name = "nccl",
+    srcs = ["nccl.cc"],
+    copts = ["-O1"],
+    local_defines = ["USE_C10D_NCCL"],
+    target_compatible_with = ONLY_WITH_CUDA,
+    deps = [
+        ":nccl_header",
+        "@cuda//:libtorch",
+    ],
+)
+
+sw_library(
+    name = "no_nccl",
+    srcs = ["no_nccl.cc"],
+    deps = [":nccl_header"],
 )

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <string_view>
+#include <thread>
 #include <utility>
 #include <vector>
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "shardwright/comm/round.h"
 #include "shardwright/core/error.h"
 
 namespace shardwright {
@@ -40,6 +43,17 @@ milliseconds time_left(Deadline deadline) {
                   milliseconds(1));
 }
 
+// NCCL's wait() sleeps a millisecond between looks, which is longer than most exchanges take. At
+// its timeout, counted from the work's start, it aborts the communicator and throws.
+void wait_for(c10d::Work& work, DeviceId device, Deadline deadline) {
+  const milliseconds timeout = time_left(deadline);
+  if (device.type == DeviceType::kCuda) {
+    const Deadline impatient = Deadline::clock::now() + std::min(timeout, milliseconds(10));
+    while (!work.isCompleted() && Deadline::clock::now() < impatient) std::this_thread::yield();
+  }
+  work.wait(timeout);
+}
+
 // c10d's message without its source position, advice and backtrace.
 std::string_view gist(const std::exception& error) {
   std::string_view text = error.what();
@@ -66,8 +80,8 @@ void with_peer(int peer, Deadline deadline, const Call& call) {
 // buffer, would wait for ranks that have nothing to say, and could not tell which rank is missing.
 class C10dTransport final : public Transport {
  public:
-  C10dTransport(c10::intrusive_ptr<c10d::Backend> backend, DeviceId device)
-      : backend_(std::move(backend)), device_(device) {}
+  C10dTransport(c10::intrusive_ptr<c10d::Backend> backend, DeviceId device, bool sends_to_self)
+      : backend_(std::move(backend)), device_(device), sends_to_self_(sends_to_self) {}
 
   int rank() const override { return backend_->getRank(); }
   int world_size() const override { return backend_->getSize(); }
@@ -77,6 +91,8 @@ class C10dTransport final : public Transport {
                 Deadline deadline) override {
     // c10d's own threads may write to our tensors, which they could not in inference mode.
     const c10::InferenceMode ordinary_tensors(false);
+    // Or ending a batch of sends would create a context on whichever GPU is current.
+    const c10::DeviceGuard on_device(to_torch(device_));
     const int ranks = world_size();
     const int own = rank();
     // Dropping a Gloo work withdraws its buffer, so none is written after a throw.
@@ -93,20 +109,28 @@ class C10dTransport final : public Transport {
         if (!as_one) works.emplace_back(peer, std::move(work));
       });
     };
-    for (int step = 1; step < ranks; ++step) {
-      const int peer = (own + ranks - step) % ranks;
-      start(peer, receive[peer], &c10d::Backend::recv);
-    }
-    for (int step = 1; step < ranks; ++step) {
-      const int peer = (own + step) % ranks;
-      start(peer, send[peer], &c10d::Backend::send);
+    const int first_step = sends_to_self_ ? 0 : 1;
+    try {
+      for (int step = first_step; step < ranks; ++step) {
+        const int peer = (own + ranks - step) % ranks;
+        start(peer, receive[peer], &c10d::Backend::recv);
+      }
+      for (int step = first_step; step < ranks; ++step) {
+        const int peer = (own + step) % ranks;
+        start(peer, send[peer], &c10d::Backend::send);
+      }
+    } catch (const Error&) {
+      // NCCL keeps a thread's batch open until it is ended. give_up() will stop what that launches.
+      if (started) complaint_of([&] { backend_->endCoalescing(); });
+      throw;
     }
     if (started)
       with_peer(-1, deadline, [&] { works.emplace_back(-1, backend_->endCoalescing()); });
-    if (!send[own].empty()) copy(as_vector(send[own]), as_vector(receive[own]));
     for (const auto& [peer, work] : works) {
-      with_peer(peer, deadline, [&] { work->wait(time_left(deadline)); });
+      with_peer(peer, deadline, [&] { wait_for(*work, device_, deadline); });
     }
+    // Last, since a copy that threw would leave NCCL at work on the caller's memory.
+    if (!sends_to_self_ && !send[own].empty()) copy(as_vector(send[own]), as_vector(receive[own]));
   }
 
   void all_reduce(const MutableTensorView& values, Deadline deadline) override {
@@ -115,7 +139,12 @@ class C10dTransport final : public Transport {
     if (device_.type == DeviceType::kCpu) return Transport::all_reduce(values, deadline);
     const c10::InferenceMode ordinary_tensors(false);
     std::vector<at::Tensor> tensors = {borrow(values)};
-    with_peer(-1, deadline, [&] { backend_->allreduce(tensors)->wait(time_left(deadline)); });
+    with_peer(-1, deadline, [&] { wait_for(*backend_->allreduce(tensors), device_, deadline); });
+  }
+
+  // Closing NCCL in good order waits for the other ranks of the host.
+  void give_up() noexcept override {
+    complaint_of([&] { backend_->abort(); });
   }
 
   Memory allocate(int64_t bytes) override {
@@ -123,6 +152,7 @@ class C10dTransport final : public Transport {
     const c10::InferenceMode ordinary_tensors(false);
     const auto owner = std::make_shared<at::Tensor>(
         at::empty({bytes}, at::TensorOptions(at::kByte).device(to_torch(device_))));
+    wait_for_stream();  // The allocator may hand out a block that the stream is still using.
     return {owner, static_cast<std::byte*>(owner->data_ptr())};
   }
 
@@ -131,9 +161,14 @@ class C10dTransport final : public Transport {
     if (device_.type == DeviceType::kCpu) return Transport::copy(from, to);
     const c10::InferenceMode ordinary_tensors(false);
     borrow(to).copy_(borrow(from));
+    wait_for_stream();
   }
 
  private:
+  void wait_for_stream() const {
+    c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(to_torch(device_)).synchronize();
+  }
+
   template <typename Byte>
   BasicTensorView<Byte> as_vector(std::span<Byte> bytes) const {
     auto view = BasicTensorView<Byte>::vector(bytes.data(), ScalarType::kUInt8, std::ssize(bytes));
@@ -143,14 +178,15 @@ class C10dTransport final : public Transport {
 
   const c10::intrusive_ptr<c10d::Backend> backend_;
   const DeviceId device_;
+  const bool sends_to_self_;
 };
 
 }  // namespace
 
 std::shared_ptr<Transport> make_transport(const c10::intrusive_ptr<c10d::Backend>& backend,
-                                          DeviceId device) {
+                                          DeviceId device, bool sends_to_self) {
   if (!backend) refuse("the c10d back end is null");
-  return std::make_shared<C10dTransport>(backend, device);
+  return std::make_shared<C10dTransport>(backend, device, sends_to_self);
 }
 
 std::shared_ptr<Communicator> make_communicator(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
@@ -163,10 +199,14 @@ std::shared_ptr<Communicator> make_communicator(const c10::intrusive_ptr<c10d::P
     // PyTorch lists Gloo for CUDA too, but Gloo cannot send or receive device memory.
     if (device.is_cuda() && backend->getBackendName() != "gloo") {
       const std::optional<at::Device> bound = group->getBoundDeviceId();
-      backends.cuda =
-          make_transport(backend, {DeviceType::kCuda, bound ? int{bound->index()} : cuda_index});
+      const int usual = bound ? int{bound->index()} : cuda_index;
+      backends.make_cuda = [backend, usual](std::optional<int> gpu) {
+        return make_transport(backend, {DeviceType::kCuda, gpu.value_or(usual)});
+      };
     }
   }
+  if (!backends.cpu && backends.make_cuda) backends.cuda = backends.make_cuda(std::nullopt);
+  // Headers go from every rank to every rank, so a first round that travels by NCCL connects them.
   return std::make_shared<Communicator>(std::move(backends), timeout);
 }
 

@@ -13,6 +13,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "shardwright/comm/c10d/adapter.h"
+#include "shardwright/comm/c10d/nccl.h"
 #include "shardwright/comm/round.h"
 #include "shardwright/comm/sockets.h"
 #include "shardwright/core/error.h"
@@ -116,7 +117,12 @@ std::shared_ptr<Communicator> join(const Rendezvous& at, milliseconds timeout) {
   options->threads = 1;  // They run c10d's collectives, which the adapter does not use.
   const auto gloo =
       c10::make_intrusive<c10d::ProcessGroupGloo>(store, at.rank, at.world_size, options);
-  auto communicator = std::make_shared<Communicator>(Backends{make_transport(gloo)}, timeout);
+  const auto make_cuda = [store, at, timeout](std::optional<int> named) {
+    const int gpu = named.value_or(at.local_rank);
+    return make_transport(make_nccl_backend(store, at, gpu, timeout), {DeviceType::kCuda, gpu});
+  };
+  auto communicator = std::make_shared<Communicator>(
+      Backends{.cpu = make_transport(gloo), .make_cuda = make_cuda}, timeout);
   Round(*communicator, "join").confer(Note{});  // Rank 0 must not leave with the store too soon.
   return communicator;
 }

@@ -1,5 +1,5 @@
-// Forms a group of processes over c10d's TCP store and Gloo. Neither authenticates or encrypts, so
-// a group belongs on a trusted network.
+// Forms a group of processes over c10d's TCP store and Gloo, and on demand NCCL. None of them
+// authenticates or encrypts, so a group belongs on a trusted network.
 
 #pragma once
 

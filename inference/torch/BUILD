@@ -1,13 +1,25 @@
+load("//tools:nvcc.bzl", "ONLY_WITH_CUDA", "with_cuda")
 load("//tools:rules.bzl", "sw_library")
 
 # The LibTorch face. It only hands memory to the engine, so it is optimized lightly, to compile sooner.
 sw_library(
     name = "torch",
-    srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
+    srcs = glob(
+        ["*.cc"],
+        exclude = ["*current_stream.cc"],
+    ),
+    hdrs = glob(
+        ["*.h"],
+        exclude = ["current_stream.h"],
+    ),
     copts = ["-O1"],
+    implementation_deps = with_cuda(
+        [":current_stream"],
+        otherwise = [":no_current_stream"],
+    ),
     visibility = ["//visibility:public"],
     deps = [
+        ":current_stream_header",
         "//core",
         "//formats",
         "//inference",
@@ -15,4 +27,25 @@ sw_library(
         "//sharding",
         "@libtorch",
     ],
+)
+
+sw_library(
+    name = "current_stream_header",
+    hdrs = ["current_stream.h"],
+)
+
+sw_library(
+    name = "current_stream",
+    srcs = ["current_stream.cc"],
+    target_compatible_with = ONLY_WITH_CUDA,
+    deps = [
+        ":current_stream_header",
+        "@cuda//:libtorch",
+    ],
+)
+
+sw_library(
+    name = "no_current_stream",
+    srcs = ["no_current_stream.cc"],
+    deps = [":current_stream_header"],
 )

@@ -8,12 +8,14 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/repeat_interleave.h>
 
 #include "shardwright/core/batch_ops.h"
 #include "shardwright/core/batch_shape.h"
 #include "shardwright/core/error.h"
 #include "shardwright/inference/torch/collection_tables.h"
+#include "shardwright/inference/torch/current_stream.h"
 #include "shardwright/inference/torch/tensor_bridge.h"
 
 namespace shardwright {
@@ -36,7 +38,8 @@ struct FloatFeature {
     if (!weight.is_cpu()) {
       refuse("{} is on device {}, but float tables are looked up on the cpu{}", table.label(),
              weight.device().str(),
-             weight.is_meta() ? "; pass a checkpoint to shard_quant_model() first" : "");
+             weight.is_meta() ? "; pass a checkpoint to shard_quant_model() first"
+                              : "; quantize or shard it first");
     }
     if (!weight.sizes().equals({table.config->rows(), table.config->embedding_dim})) {
       refuse("{}: its weight has shape {}, but the config needs [{}, {}]", table.label(),
@@ -94,6 +97,31 @@ struct FloatFeature {
     return {mean ? sums.div(lengths.clamp_min(1).unsqueeze(1)) : sums, lengths};
   }
 };
+
+// The deleter of memory that is a LibTorch tensor's.
+struct HeldTensor {
+  at::Tensor tensor;
+
+  void operator()(std::byte* /*data*/) const {}
+};
+
+// Outputs on a GPU come from LibTorch's allocator, which knows about its streams and its graphs.
+GpuCall on_current_stream(const ShardedModel& engine, const Batch& batch) {
+  const DeviceId device = engine.output_device(batch);
+  if (device.type == DeviceType::kCpu) return {};
+  return {current_stream(device.index), [device](ScalarType type, int64_t rows, int64_t columns) {
+            const at::Tensor tensor = at::empty(
+                {rows, columns}, at::TensorOptions(torch_device(device)).dtype(torch_type(type)));
+            const MutableTensorView view = view_buffer(tensor, "an output");
+            return Tensor{view, Memory(view.data, HeldTensor{tensor})};
+          }};
+}
+
+at::Tensor as_torch(const Tensor& output) {
+  const HeldTensor* held = std::get_deleter<HeldTensor>(output.memory);
+  if (held == nullptr) return wrap_tensor(output);
+  return output.view.dims == 1 ? held->tensor.squeeze(1) : held->tensor;
+}
 
 size_t find_matrix(const OutputLayout& layout, std::string_view name) {
   const auto found = std::ranges::find(layout.matrices, name, &OutputMatrix::name);
@@ -227,11 +255,12 @@ GroupedLookup::GroupedLookup(std::vector<FoundCollection> collections, const Out
 GroupedOutputs GroupedLookup::forward(const KeyedJaggedTensor& features) const {
   const std::optional<ShardedModel> engine = state_->engine();
   if (!engine) return state_->forward_float(features.batch());
-  const Outputs raw = engine->forward(features.batch());
+  const Outputs raw =
+      engine->forward(features.batch(), on_current_stream(*engine, features.batch()));
   GroupedOutputs outputs{.skipped_ids = raw.skipped_ids, .layout = state_->layout()};
   for (const OutputTensor& matrix : raw.matrices) {
-    outputs.matrices.push_back(wrap_tensor(matrix.values));
-    outputs.lengths.push_back(matrix.lengths ? wrap_tensor(*matrix.lengths) : at::Tensor());
+    outputs.matrices.push_back(as_torch(matrix.values));
+    outputs.lengths.push_back(matrix.lengths ? as_torch(*matrix.lengths) : at::Tensor());
   }
   if (raw.skipped_ids > 0) state_->skipped_ids += raw.skipped_ids;
   return outputs;
@@ -254,7 +283,8 @@ int64_t GroupedLookup::forward_into(const KeyedJaggedTensor& features,
     throw;
   }
   if (engine) {
-    const int64_t skipped = engine->forward_into(features.batch(), views);
+    const int64_t skipped =
+        engine->forward_into(features.batch(), views, on_current_stream(*engine, features.batch()));
     if (skipped > 0) state_->skipped_ids += skipped;
     return skipped;
   }

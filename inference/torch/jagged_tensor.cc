@@ -27,8 +27,22 @@ Batch begin_batch(std::vector<std::string> keys, const at::Tensor& values,
   return batch;
 }
 
-std::vector<int64_t> per_key(const Batch& batch, int64_t KeyRange::* field) {
-  const BatchShape shape = measure_batch(batch);
+bool is_on(const Batch& batch, at::Device device) {
+  const auto lies_there = [&](const std::optional<TensorView>& view) {
+    return !view || torch_device(view->device) == device;
+  };
+  return lies_there(batch.values) && lies_there(batch.lengths) && lies_there(batch.offsets) &&
+         lies_there(batch.weights) && lies_there(batch.inverse_indices);
+}
+
+// Checks all that can be without waiting for a GPU.
+BatchShape shape_of(const Batch& batch) {
+  BatchShape shape;
+  is_on(batch, at::kCPU) ? measure_batch(batch, shape) : outline_batch(batch, shape);
+  return shape;
+}
+
+std::vector<int64_t> per_key(const BatchShape& shape, int64_t KeyRange::* field) {
   std::vector<int64_t> counts;
   counts.reserve(shape.keys.size());
   for (const KeyRange& range : shape.keys) counts.push_back(range.*field);
@@ -67,13 +81,13 @@ at::Tensor KeyedJaggedTensor::values() const { return wrap_view(batch_->values, 
 
 at::Tensor KeyedJaggedTensor::lengths() const {
   if (batch_->lengths) return wrap_view(*batch_->lengths, batch_);
-  measure_batch(*batch_);
+  shape_of(*batch_);
   return offsets().diff();
 }
 
 at::Tensor KeyedJaggedTensor::offsets() const {
   if (batch_->offsets) return wrap_view(*batch_->offsets, batch_);
-  measure_batch(*batch_);
+  shape_of(*batch_);
   return JaggedTensor(values(), lengths()).offsets();
 }
 
@@ -85,49 +99,70 @@ at::Tensor KeyedJaggedTensor::inverse_indices() const {
   return batch_->inverse_indices ? wrap_view(*batch_->inverse_indices, batch_) : at::Tensor();
 }
 
+at::Device KeyedJaggedTensor::device() const { return torch_device(batch_->values.device); }
+
+KeyedJaggedTensor KeyedJaggedTensor::to(at::Device device) const {
+  if (is_on(*batch_, device)) return *this;
+  Batch moved = *batch_;
+  moved.owners.clear();
+  const auto move = [&](TensorView& view) {
+    view = share(moved, wrap_view(view, batch_).to(device), "the batch");
+  };
+  move(moved.values);
+  for (auto* view : {&moved.lengths, &moved.offsets, &moved.weights, &moved.inverse_indices}) {
+    if (*view) move(**view);
+  }
+  return KeyedJaggedTensor(std::move(moved));
+}
+
 int64_t KeyedJaggedTensor::stride() const {
-  const BatchShape shape = measure_batch(*batch_);
+  const BatchShape shape = shape_of(*batch_);
   require_samples(*batch_, shape);
   return shape.samples;
 }
 
 std::vector<int64_t> KeyedJaggedTensor::stride_per_key() const {
-  return per_key(*batch_, &KeyRange::bags);
+  return per_key(shape_of(*batch_), &KeyRange::bags);
 }
 
 std::vector<int64_t> KeyedJaggedTensor::length_per_key() const {
-  return per_key(*batch_, &KeyRange::ids);
+  return per_key(shape_of(to(at::kCPU).batch()), &KeyRange::ids);
 }
 
 JaggedTensor KeyedJaggedTensor::operator[](std::string_view key) const {
-  const KeyedJaggedTensor one(select_key(*batch_, key));
+  const KeyedJaggedTensor one =
+      KeyedJaggedTensor(select_key(to(at::kCPU).batch(), key)).to(device());
   return {one.values(), one.lengths(), one.weights()};
 }
 
 KeyedJaggedTensor KeyedJaggedTensor::permute(const std::vector<size_t>& indices) const {
-  return KeyedJaggedTensor(permute_keys(*batch_, indices));
+  return KeyedJaggedTensor(permute_keys(to(at::kCPU).batch(), indices)).to(device());
 }
 
 std::vector<KeyedJaggedTensor> KeyedJaggedTensor::split(
     const std::vector<size_t>& key_counts) const {
   std::vector<KeyedJaggedTensor> groups;
   groups.reserve(key_counts.size());
-  for (Batch& group : split_keys(*batch_, key_counts)) groups.emplace_back(std::move(group));
+  for (Batch& group : split_keys(to(at::kCPU).batch(), key_counts)) {
+    groups.push_back(KeyedJaggedTensor(std::move(group)).to(device()));
+  }
   return groups;
 }
 
 KeyedJaggedTensor KeyedJaggedTensor::concat(const std::vector<KeyedJaggedTensor>& batches) {
   std::vector<Batch> parts;
   parts.reserve(batches.size());
-  for (const KeyedJaggedTensor& part : batches) parts.push_back(part.batch());
-  return KeyedJaggedTensor(concat_batches(parts));
+  for (const KeyedJaggedTensor& part : batches) parts.push_back(part.to(at::kCPU).batch());
+  const KeyedJaggedTensor joined(concat_batches(parts));
+  return batches.empty() ? joined : joined.to(batches.front().device());
 }
 
 KeyedJaggedTensor KeyedJaggedTensor::broadcast_requests(
     const std::vector<std::string>& request_keys,
     const std::vector<int64_t>& candidate_counts) const {
   return KeyedJaggedTensor(
-      shardwright::broadcast_requests(*batch_, request_keys, candidate_counts));
+             shardwright::broadcast_requests(to(at::kCPU).batch(), request_keys, candidate_counts))
+      .to(device());
 }
 
 KeyedTensor::Columns::Columns(std::vector<std::string> all_keys, std::vector<int64_t> all_lengths)

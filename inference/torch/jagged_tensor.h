@@ -68,9 +68,15 @@ class KeyedJaggedTensor {
   at::Tensor weights() const;          // Undefined if there are none.
   at::Tensor inverse_indices() const;  // Likewise.
 
+  at::Device device() const;  // That of the ids.
+  // Copies the tensors that lie elsewhere.
+  KeyedJaggedTensor to(at::Device device) const;
+
   int64_t stride() const;                       // Samples.
   std::vector<int64_t> stride_per_key() const;  // Bags.
   std::vector<int64_t> length_per_key() const;  // Ids.
+
+  // On a GPU, length_per_key() and all that follows fetch the batch, and so wait for the stream.
 
   // The key's own bags: inverse indices are not applied.
   JaggedTensor operator[](std::string_view key) const;

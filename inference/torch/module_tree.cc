@@ -62,6 +62,13 @@ RenamedWeights weights_of(const Collections& collections) {
   return weights;
 }
 
+DeviceId device_of(const CollectionTables& tables) {
+  if (tables.quantized()) return tables.quantized()->engine.output_device({});
+  const at::Tensor& weight = tables.floats().front().weight;
+  return weight.is_cuda() ? DeviceId{DeviceType::kCuda, static_cast<int>(weight.get_device())}
+                          : DeviceId{};
+}
+
 void assign_types(const Collections& collections, const QuantizeModelOptions& options,
                   Model& model) {
   const std::map<std::string, DataType>& per_table = options.per_table_weight_dtype;
@@ -208,9 +215,11 @@ void quantize_inference_model(torch::nn::Module& root, const QuantizeModelOption
   }
   RuntimeOptions runtime = options.runtime;
   runtime.group = {};  // Each process quantizes its own tree.
-  const ShardedModel engine =
-      ShardedModel::load(std::move(model), {.output_dtype = options.output_dtype}, on_one_rank,
-                         weights_of(collections), runtime);
+  const DeviceId device = device_of(*collections.front().tables);
+  if (runtime.gpu.indices.empty()) runtime.gpu.indices = {device.index};
+  const ShardedModel engine = ShardedModel::load(
+      std::move(model), {.compute_device = device.type, .output_dtype = options.output_dtype},
+      on_one_rank, weights_of(collections), runtime);
   for (size_t m = 0; m < collections.size(); ++m) {
     collections[m].tables->replace({engine, m, options.output_dtype});
   }

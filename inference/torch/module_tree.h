@@ -43,7 +43,8 @@ struct QuantizeModelOptions {
 };
 
 // Replaces the tables of every collection by quantized, unsharded ones, and frees the old weights.
-// Tables that are quantized already cannot change type. If it throws, nothing has changed.
+// They lie on the device of the first. Tables that are quantized already cannot change type. If it
+// throws, nothing has changed.
 void quantize_inference_model(torch::nn::Module& root, const QuantizeModelOptions& options = {});
 
 // Plans all collections as one model, for batches of `batch_size`, unless a plan is supplied.
@@ -88,7 +89,7 @@ ShardedModule<Pointer> shard_quant_model(Pointer root, const std::filesystem::pa
   return {std::move(root), std::move(plan)};
 }
 
-// The engine behind a sharded tree, for its serve(), stop() and sit_out().
+// The engine behind a sharded tree, for its serve(), stop(), sit_out() and check_deferred().
 ShardedModel engine_of(const torch::nn::Module& root);
 
 // The tree's tables as plain values, to plan ahead or to write as a config.

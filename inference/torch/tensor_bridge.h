@@ -26,6 +26,11 @@ inline at::ScalarType torch_type(ScalarType type) {
   return kTorchTypes.at(static_cast<size_t>(type));
 }
 
+inline at::Device torch_device(DeviceId device) {
+  if (device.type == DeviceType::kCpu) return at::kCPU;
+  return {at::kCUDA, static_cast<at::DeviceIndex>(device.index)};
+}
+
 // Views a vector or a matrix with any strides. `what` names it in errors. Whether its type and its
 // device suit the job is for the code that reads the view to say.
 inline TensorView view_tensor(const at::Tensor& tensor, std::string_view what) {
@@ -71,10 +76,7 @@ inline std::shared_ptr<const void> owner_of(const at::Tensor& tensor) {
 // A tensor over the view's memory, which holds `owner` for as long as it lives.
 inline at::Tensor wrap_view(const TensorView& view, std::shared_ptr<const void> owner) {
   const auto dims = static_cast<size_t>(view.dims);
-  const at::Device device =
-      view.device.type == DeviceType::kCpu
-          ? at::Device(at::kCPU)
-          : at::Device(at::kCUDA, static_cast<at::DeviceIndex>(view.device.index));
+  const at::Device device = torch_device(view.device);
   return at::for_blob(const_cast<std::byte*>(view.data), at::IntArrayRef(view.sizes.data(), dims))
       .strides(at::IntArrayRef(view.strides.data(), dims))
       .deleter([owner = std::move(owner)](void*) {})

@@ -12,6 +12,8 @@
 #include "shardwright/core/digest.h"
 #include "shardwright/core/error.h"
 #include "shardwright/core/plan_check.h"
+#include "shardwright/quant/cuda/gpu.h"
+#include "shardwright/sharding/device/gpu_ranks.h"
 #include "shardwright/sharding/group/fingerprint.h"
 #include "shardwright/sharding/group/message.h"
 #include "shardwright/sharding/group/scatter_weights.h"
@@ -39,14 +41,6 @@ std::vector<int64_t> count_quotas(const Model& model, const Topology& topology,
   }
   for (int64_t& quota : quotas) quota = std::max(quota, least_bytes / askers);
   return quotas;
-}
-
-void check_device(const Topology& topology) {
-  if (topology.compute_device != DeviceType::kCpu) {
-    fail(ErrorKind::kUnavailable,
-         "this build cannot look up on {}; a plan made for GPUs can be rehearsed on device cpu",
-         topology.compute_device);
-  }
 }
 
 uint64_t digest_options(const GroupOptions& group, const LoadedRank& loaded) {
@@ -119,12 +113,16 @@ LoadedRank load_rank(Model model, Topology topology, const ShardingPlan& plan,
   Placement placement;
   std::vector<TableReader> readers;
   Fingerprint fingerprint = {};
+  std::optional<int> gpu;
   together(communicator, "load", [&](const GiveUpCheck& /*check*/) {
     model = complete_model(std::move(model));
     loaded.topology = topology_for_plan(topology_for_group(std::move(topology), group), plan);
     placement = place_plan(model, loaded.topology, plan);
     check_group_options(group);
-    check_device(loaded.topology);
+    gpu = named_gpu(options.gpu, communicator.rank(), communicator.world_size());
+    const bool has_no_gpu =
+        loaded.topology.compute_device == DeviceType::kCuda && cuda::gpu_count() == 0;
+    if (has_no_gpu) cuda::open_gpu(0);  // Throws, saying why.
     if (group.reads_weights()) readers = open_tables(model, source);
     state_data_types(model);
     loaded.quotas = count_quotas(model, loaded.topology, placement, group.least_buffer_bytes);
@@ -132,19 +130,24 @@ LoadedRank load_rank(Model model, Topology topology, const ShardingPlan& plan,
                    digest_options(group, loaded), digest_weights(source, readers)};
   });
 
+  const bool on_gpus = loaded.topology.compute_device == DeviceType::kCuda;
   std::vector<bool> has_remapping;
   {
     Round round(communicator, "load");
     loaded.version = agree(round, fingerprint, group.source_rank);
-    require_room_for_neighbours(round, rank_footprints(model, loaded.topology, placement));
+    if (!on_gpus)
+      require_room_for_neighbours(round, rank_footprints(model, loaded.topology, placement));
     has_remapping =
         share_remappings(round, readers, group.source_rank.value_or(0), communicator.rank());
   }
 
+  GpuOptions own_gpu;
+  if (on_gpus) own_gpu.indices = {communicator.connect_gpu(gpu).index};
+
   std::shared_ptr<ResidentWeights> weights;
   together(communicator, "load", [&](const GiveUpCheck& check) {
     weights = std::make_shared<ResidentWeights>(model, loaded.topology, placement, has_remapping,
-                                                communicator.rank());
+                                                communicator.rank(), own_gpu);
     if (group.source_rank) return;
     weights->fill(readers, {*options.executor, [&](int64_t done, int64_t total) {
                               check();

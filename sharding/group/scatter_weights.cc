@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "shardwright/comm/round.h"
+#include "shardwright/quant/cuda/transfer.h"
 #include "shardwright/quant/row_codec.h"
 #include "shardwright/sharding/group/rank_buffers.h"
 
@@ -107,7 +108,7 @@ class Scatter {
       Delivery to = deliver(parcel, *table.table.config, part);
       if (to.bytes == 0) continue;
       to.message_offset = message_bytes_[part.shard.rank];
-      if (part.shard.rank != source_) message_bytes_[part.shard.rank] += to.bytes;
+      if (!is_in_place(part)) message_bytes_[part.shard.rank] += to.bytes;
       step_bytes_ += to.bytes;
       parcel.deliveries.push_back(to);
     }
@@ -115,10 +116,15 @@ class Scatter {
     if (step_bytes_ >= kStepBytes || step_.size() == kStepParcels) send_step();
   }
 
+  // Whether the source packs the shard's bytes straight into it.
+  bool is_in_place(const ResidentShard& part) const {
+    return part.shard.rank == source_ && part.device.type == DeviceType::kCpu;
+  }
+
   std::byte* place_of(const Delivery& to) const {
     const int rank = to.shard->shard.rank;
-    return rank == source_ ? to.shard->memory + to.shard_offset
-                           : messages_[rank].data() + to.message_offset;
+    return is_in_place(*to.shard) ? to.shard->memory + to.shard_offset
+                                  : messages_[rank].data() + to.message_offset;
   }
 
   void pack(const Parcel& parcel) const {
@@ -160,12 +166,14 @@ class Scatter {
     std::vector<MutableBytes> receive(ranks);
     for (size_t r = 0; r < ranks && is_source; ++r) send[r] = messages_[r];
     receive[source_] = messages_[rank];
+    if (is_source) send[rank] = receive[rank] = {};
     round_.exchange("weights", send, receive);
 
     for (const Parcel& parcel : step_) {
       for (const Delivery& to : parcel.deliveries) {
-        if (is_source || to.shard->shard.rank != rank) continue;
-        std::memcpy(to.shard->memory + to.shard_offset, place_of(to), to.bytes);
+        if (is_in_place(*to.shard) || to.shard->shard.rank != rank) continue;
+        cuda::copy_anywhere(TensorView::vector(place_of(to), ScalarType::kUInt8, to.bytes),
+                            to.shard->vector_at(to.shard_offset, ScalarType::kUInt8, to.bytes));
       }
       if (parcel.cargo == Cargo::kRows) progress_.add(parcel.count);
     }

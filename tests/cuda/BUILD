@@ -3,6 +3,17 @@ load("//tools:rules.bzl", "sw_library", "sw_test")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
+_UNOPTIMIZED = [
+    "-O0",
+    "-U_FORTIFY_SOURCE",
+]
+
+_NEEDS_GPUS = [
+    "exclusive",
+    "gpu",
+    "no-sandbox",
+]
+
 sw_library(
     name = "graph_capture",
     hdrs = ["graph_capture.h"],
@@ -69,33 +80,72 @@ sw_library(
 sw_library(
     name = "gpu_test",
     testonly = True,
+    srcs = ["gpu_test.cc"],
     hdrs = ["gpu_test.h"],
+    copts = _UNOPTIMIZED,
     deps = [
+        "//inference",
         "//quant/cuda",
+        "//tests/support:expect_unsharded",
         "@googletest",
     ],
 )
 
-# Compiled once, and linked against each kind of GPU.
+# These two are compiled once, and linked against each kind of GPU.
+sw_library(
+    name = "group_suites",
+    testonly = True,
+    srcs = ["group_test.cc"],
+    hdrs = ["gpu_group.h"],
+    copts = _UNOPTIMIZED,
+    deps = [
+        ":gpu_test",
+        "//comm",
+        "//tests/support:config_case",
+        "//tests/support:errors",
+        "//tests/support:mentions",
+        "//tests/support:random_problem",
+    ],
+    alwayslink = True,
+)
+
 sw_library(
     name = "suites",
     testonly = True,
-    srcs = ["kernels_test.cc"],
-    copts = [
-        "-O0",
-        "-U_FORTIFY_SOURCE",
+    srcs = [
+        "calls_test.cc",
+        "engine_test.cc",
+        "kernels_test.cc",
+        "thread_gpu_group.cc",
+    ],
+    copts = _UNOPTIMIZED,
+    data = [
+        "//configs:models",
+        "//tests/interop:fixture_files",
     ],
     deps = [
         ":gpu_test",
+        ":graph_capture",
+        ":group_suites",
         ":kernel_checks",
         "//bench/cuda:lookup_benchmark",
+        "//cli:commands",
+        "//comm/threads",
+        "//tests/support:config_case",
+        "//tests/support:errors",
+        "//tests/support:expect_unsharded",
+        "//tests/support:mentions",
+        "//tests/support:random_problem",
     ],
     alwayslink = True,
 )
 
 sw_test(
     name = "emulated_test",
-    srcs = ["emulator_test.cc"],
+    srcs = [
+        "costs_test.cc",
+        "emulator_test.cc",
+    ],
     deps = [
         ":emulated_gpu",
         ":suites",
@@ -105,13 +155,37 @@ sw_test(
 cc_test(
     name = "on_gpu_test",
     timeout = "long",
-    tags = [
-        "exclusive",
-        "gpu",
-        "no-sandbox",
-    ],
+    tags = _NEEDS_GPUS,
     deps = [
         ":real_gpu",
         ":suites",
+    ],
+)
+
+sw_test(
+    name = "nccl_test",
+    timeout = "long",
+    srcs = ["nccl_gpu_group.cc"],
+    tags = _NEEDS_GPUS,
+    target_compatible_with = ONLY_WITH_CUDA,
+    deps = [
+        ":group_suites",
+        "//comm/c10d",
+        "//tests/support:test_group",
+        "@libtorch",
+    ],
+)
+
+sw_test(
+    name = "torch_gpu_test",
+    tags = _NEEDS_GPUS,
+    target_compatible_with = ONLY_WITH_CUDA,
+    deps = [
+        ":gpu_test",
+        ":real_gpu",
+        "//inference/torch",
+        "//tests/support:errors",
+        "//tests/support:mentions",
+        "@cuda//:libtorch",
     ],
 )

@@ -1,0 +1,171 @@
+#include "shardwright/sharding/device/gpu_carrier.h"
+
+#include <algorithm>
+
+#include "shardwright/quant/cuda/transfer.h"
+
+namespace shardwright {
+namespace {
+
+// All that a rank needs to answer a message, whichever outputs the asker has selected.
+struct Label {
+  ShardKey key;
+  int64_t bags = 0;
+  int64_t ids = 0;
+  int64_t message_at = 0;  // In the block that goes out.
+  int64_t reply_at = 0;    // In the block that comes back, plus its skew.
+};
+static_assert(std::has_unique_object_representations_v<Label> && sizeof(Label) % 8 == 0);
+
+constexpr int64_t kLabelBytes = sizeof(Label);
+
+// Of all the ranks' blocks, in one trip to the host.
+std::vector<Label> read_labels(std::span<const Load> heard, std::span<const MutableBytes> blocks,
+                               cuda::Scratch& scratch) {
+  int64_t count = 0;
+  for (const Load& load : heard) count += load.questions;
+  auto* const labels = scratch.array<Label>(count);
+  const int gpu = scratch.device().index;
+  Label* next = labels;
+  for (size_t rank = 0; rank < heard.size(); ++rank) {
+    scratch.stream().copy({gpu, reinterpret_cast<std::byte*>(next)}, {gpu, blocks[rank].data()},
+                          heard[rank].questions * kLabelBytes);
+    next += heard[rank].questions;
+  }
+  return cuda::download(labels, count, scratch.stream());
+}
+
+}  // namespace
+
+GpuCarrier::GpuCarrier(const CarrierSetup& setup)
+    : setup_(setup), rank_(setup.weights->gpus()->at(setup.rank)), by_rank_(setup.quotas.size()) {}
+
+void GpuCarrier::ask(GpuRequest& request, const GpuBatch& batch, cuda::Scratch& home) {
+  request_ = &request;
+  home_ = &home;
+  shipments_.emplace(
+      request.routes(), [&](int rank) { return setup_.quotas[rank]; },
+      setup_.same_batch ? 0 : kLabelBytes, batch, home);
+  for (const Shipment& shipment : shipments_->all()) {
+    by_rank_[shipment.rank].push_back(&shipment);
+    if (!setup_.same_batch) label(shipment);
+  }
+}
+
+void GpuCarrier::label(const Shipment& shipment) {
+  std::vector<Label> labels;
+  labels.reserve(shipment.parcels.size());
+  for (const GpuParcel& parcel : shipment.parcels) {
+    labels.push_back({parcel.shard->key, parcel.bags, parcel.ids,
+                      parcel.message - shipment.out.data(),
+                      shipment.skew() + (parcel.reply() - shipment.back.data())});
+  }
+  home_->stream().upload(shipment.out.data(), reinterpret_cast<const std::byte*>(labels.data()),
+                         std::ssize(labels) * kLabelBytes);
+}
+
+bool GpuCarrier::advance() {
+  ++piece_;
+  return std::ranges::any_of(by_rank_,
+                             [&](const auto& own) { return piece_ + 1 < std::ssize(own); });
+}
+
+const Shipment* GpuCarrier::current(size_t rank) const {
+  return piece_ < std::ssize(by_rank_[rank]) ? by_rank_[rank][piece_] : nullptr;
+}
+
+Load GpuCarrier::load_for(int rank) const {
+  const Shipment* shipment = current(rank);
+  if (shipment == nullptr) return {};
+  return {std::ssize(shipment->out), std::ssize(shipment->back), std::ssize(shipment->parcels)};
+}
+
+void GpuCarrier::carry(Round& round, std::span<const Load> heard, bool asking) {
+  if (!setup_.same_batch) return exchange_answers(round, heard, asking);
+  if (asking) share_answers(round);
+}
+
+void GpuCarrier::exchange(Round& round, std::string_view step, std::span<const Bytes> send,
+                          std::span<const MutableBytes> receive) const {
+  if (std::ranges::all_of(send, &Bytes::empty) &&
+      std::ranges::all_of(receive, &MutableBytes::empty)) {
+    return;
+  }
+  round.exchange(step, send, receive, rank_.gpu.id());
+}
+
+void GpuCarrier::exchange_answers(Round& round, std::span<const Load> heard, bool asking) {
+  const size_t ranks = heard.size();
+  cuda::Scratch scratch(*rank_.stream);
+  std::vector<Bytes> out(ranks);
+  std::vector<MutableBytes> back(ranks);
+  std::vector<MutableBytes> questions(ranks);
+  const bool is_asked = std::ranges::any_of(heard, &Load::questions);
+  without_fail(round, "ids", [&] {
+    for (size_t rank = 0; rank < ranks; ++rank) {
+      if (const Shipment* shipment = asking ? current(rank) : nullptr) {
+        out[rank] = shipment->out;
+        back[rank] = shipment->back;
+      }
+      if (const int64_t bytes = heard[rank].question_bytes; bytes > 0) {
+        questions[rank] = {scratch.bytes(bytes), static_cast<size_t>(bytes)};
+      }
+    }
+    if (asking && piece_ == 0) home_->stream().synchronize();
+    if (is_asked) rank_.stream->synchronize();
+  });
+  exchange(round, "ids", out, questions);
+
+  std::vector<Bytes> answers(ranks);
+  without_fail(round, "outputs", [&] {
+    if (is_asked) answers = answer(heard, questions, scratch);
+  });
+  exchange(round, "outputs", answers, back);
+}
+
+std::vector<Bytes> GpuCarrier::answer(std::span<const Load> heard,
+                                      std::span<const MutableBytes> questions,
+                                      cuda::Scratch& scratch) const {
+  const std::vector<Label> labels = read_labels(heard, questions, scratch);
+  std::span<const Label> left = labels;
+  std::vector<Bytes> answers(heard.size());
+  cuda::TaskList<cuda::LookupTask> tasks;
+  for (size_t rank = 0; rank < heard.size(); ++rank) {
+    if (heard[rank].questions == 0) continue;
+    const int64_t skew = left.front().reply_at;
+    std::byte* const replies = scratch.bytes(skew + heard[rank].answer_bytes);
+    answers[rank] = {replies + skew, static_cast<size_t>(heard[rank].answer_bytes)};
+    for (const Label& label : left.first(heard[rank].questions)) {
+      const ShardUse shard(*setup_.weights, label.key);
+      tasks.add(GpuMessage{&shard, label.bags, label.ids}.lookup(
+          questions[rank].data() + label.message_at, replies + label.reply_at));
+    }
+    left = left.subspan(heard[rank].questions);
+  }
+  scratch.stream().launch(cuda::LookupKernel{tasks.upload(scratch)});
+  scratch.stream().synchronize();
+  return answers;
+}
+
+// Every rank has made the same shipments, so each answers its own where they lie, and tells all.
+void GpuCarrier::share_answers(Round& round) {
+  const Shipment* own = current(setup_.rank);
+  without_fail(round, "outputs", [&] {
+    cuda::TaskList<cuda::LookupTask> tasks;
+    for (const GpuParcel& parcel : own == nullptr ? std::span<const GpuParcel>() : own->parcels) {
+      tasks.add(parcel.lookup(parcel.message, parcel.reply()));
+    }
+    home_->stream().launch(cuda::LookupKernel{tasks.upload(*home_)});
+    home_->stream().synchronize();
+  });
+  std::vector<Bytes> send(by_rank_.size());
+  std::vector<MutableBytes> receive(by_rank_.size());
+  for (size_t rank = 0; rank < by_rank_.size(); ++rank) {
+    if (std::cmp_equal(rank, setup_.rank)) continue;
+    if (own != nullptr) send[rank] = own->back;
+    if (const Shipment* theirs = current(rank)) receive[rank] = theirs->back;
+  }
+  exchange(round, "outputs", send, receive);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,94 @@
+#include "shardwright/sharding/device/gpu_ranks.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <set>
+
+#include <fmt/ranges.h>
+
+#include "shardwright/core/error.h"
+
+namespace shardwright {
+namespace {
+
+std::array<std::optional<TensorView>, 5> tensors_of(const Batch& batch) {
+  return {batch.values, batch.lengths, batch.offsets, batch.weights, batch.inverse_indices};
+}
+
+}  // namespace
+
+std::optional<int> named_gpu(const GpuOptions& options, int rank, int world_size) {
+  const std::vector<int>& indices = options.indices;
+  if (indices.empty()) return std::nullopt;
+  if (indices.size() == 1) return indices.front();
+  if (std::ssize(indices) == world_size) return indices[rank];
+  refuse("{} are named for {}; name one for each, or one for all",
+         counted(std::ssize(indices), "GPU"), counted(world_size, "rank"));
+}
+
+std::optional<int> gpu_of(const Batch& batch) {
+  for (const std::optional<TensorView>& view : tensors_of(batch)) {
+    if (view && view->device.type != DeviceType::kCpu) return view->device.index;
+  }
+  return std::nullopt;
+}
+
+GpuRank::GpuRank(int rank_number, cuda::Gpu& rank_gpu, int64_t planned_buffer_bytes)
+    : number(rank_number),
+      gpu(rank_gpu),
+      stream(gpu.new_stream()),
+      buffer_bytes(std::max(planned_buffer_bytes, gpu.granule_bytes())),
+      deferred_faults(gpu.allocate(sizeof(cuda::Faults))) {
+  clear_deferred_faults();
+}
+
+void GpuRank::clear_deferred_faults() {
+  counted_bad_ids = 0;
+  const cuda::Faults none;
+  stream->upload(deferred_faults.get(), reinterpret_cast<const std::byte*>(&none), sizeof(none));
+  stream->synchronize();
+}
+
+GpuRanks::GpuRanks(std::span<const Footprint> footprints, const GpuOptions& options,
+                   std::optional<int> only_rank) {
+  const auto world_size = static_cast<int>(footprints.size());
+  if (const int gpus = cuda::gpu_count();
+      options.indices.empty() && gpus > 0 && gpus < world_size) {
+    fail(ErrorKind::kUnavailable,
+         "the plan has {}, but this process sees {}; ranks can share one if you name their GPUs",
+         counted(world_size, "rank"), counted(gpus, "GPU"));
+  }
+  std::map<int, int64_t> table_bytes;
+  for (int rank = only_rank.value_or(0); rank <= only_rank.value_or(world_size - 1); ++rank) {
+    const int index = named_gpu(options, rank, world_size).value_or(rank);
+    ranks_.emplace_back(rank, cuda::open_gpu(index), footprints[rank].buffer_bytes);
+    table_bytes[index] = saturating_add(table_bytes[index], footprints[rank].table_bytes);
+  }
+  for (const auto& [index, bytes] : table_bytes) {
+    cuda::Gpu& gpu = cuda::open_gpu(index);
+    if (const int64_t available = gpu.available_bytes(); bytes > available) {
+      fail(ErrorKind::kUnavailable, "the model's shards need {} on cuda:{}, which has {} available",
+           format_bytes(bytes), index, format_bytes(available));
+    }
+    for (const auto& peer : table_bytes) gpu.share_with(cuda::open_gpu(peer.first));
+  }
+}
+
+GpuRank& GpuRanks::home_of(const Batch& batch) {
+  const std::optional<int> gpu = gpu_of(batch);
+  for (const std::optional<TensorView>& view : tensors_of(batch)) {
+    if (!view || view->device.type == DeviceType::kCpu || view->device.index == gpu) continue;
+    refuse("the batch has tensors on cuda:{} and on cuda:{}; it may use only one GPU", *gpu,
+           view->device.index);
+  }
+  std::set<int> others;
+  for (GpuRank& rank : ranks_) {
+    if (!gpu || rank.gpu.id().index == *gpu) return rank;
+    others.insert(rank.gpu.id().index);
+  }
+  refuse("the batch is on cuda:{}, but must be on the cpu or where the model is: cuda:{}", *gpu,
+         fmt::join(others, ", cuda:"));
+}
+
+}  // namespace shardwright

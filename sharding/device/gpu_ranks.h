@@ -1,0 +1,61 @@
+// The GPUs of a model's ranks, and what the model keeps on each besides its shards.
+
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+
+#include "shardwright/core/batch.h"
+#include "shardwright/core/footprint.h"
+#include "shardwright/quant/cuda/gpu.h"
+#include "shardwright/sharding/device/gpu_call.h"
+
+namespace shardwright {
+
+struct GpuRank {
+  GpuRank(int rank_number, cuda::Gpu& rank_gpu, int64_t planned_buffer_bytes);
+
+  void clear_deferred_faults();
+
+  const int number;
+  cuda::Gpu& gpu;
+
+  // For lookups on behalf of other ranks. Calls take turns to queue theirs, so they need one set of
+  // buffers between them.
+  const std::shared_ptr<cuda::Stream> stream;
+  std::mutex turn;
+  const int64_t buffer_bytes;
+
+  const Memory deferred_faults;  // A cuda::Faults, for the calls that do not wait.
+  uint64_t counted_bad_ids = 0;  // Those of them that have been reported. Guarded by `turn`.
+};
+
+class GpuRanks {
+ public:
+  // Opens the GPUs of all ranks or, in a process of a group, of `only_rank`. Throws unless each has
+  // room for its ranks' tables.
+  GpuRanks(std::span<const Footprint> footprints, const GpuOptions& options,
+           std::optional<int> only_rank);
+
+  // Those in this process, ascending.
+  std::deque<GpuRank>& all() { return ranks_; }
+  GpuRank& at(int rank) { return ranks_.at(rank - ranks_.front().number); }
+
+  // The rank that runs a call: the first on the batch's GPU.
+  GpuRank& home_of(const Batch& batch);
+
+ private:
+  std::deque<GpuRank> ranks_;
+};
+
+// The GPU that `options` name for a rank, if they name any.
+std::optional<int> named_gpu(const GpuOptions& options, int rank, int world_size);
+
+// The first GPU that holds any of the batch's tensors.
+std::optional<int> gpu_of(const Batch& batch);
+
+}  // namespace shardwright

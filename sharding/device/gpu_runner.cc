@@ -1,0 +1,176 @@
+#include "shardwright/sharding/device/gpu_runner.h"
+
+#include <optional>
+
+#include "shardwright/core/error.h"
+#include "shardwright/quant/cuda/transfer.h"
+#include "shardwright/sharding/device/gpu_carrier.h"
+#include "shardwright/sharding/device/gpu_request.h"
+#include "shardwright/sharding/device/peer_lookups.h"
+#include "shardwright/sharding/group/group.h"
+#include "shardwright/sharding/output_buffers.h"
+
+namespace shardwright {
+namespace {
+
+cuda::Faults* deferred_faults_of(const GpuRank& rank) {
+  return reinterpret_cast<cuda::Faults*>(rank.deferred_faults.get());
+}
+
+}  // namespace
+
+// One call, from its checks to the queueing of all that needs no other rank's answer.
+class GpuRunner::Call {
+ public:
+  Call(const GpuRunner& runner, const Batch& given, const GpuCall& call, const Provide& provide)
+      : home(runner.ranks_.home_of(given)),
+        stream(home.gpu.stream(call.stream)),
+        is_captured(stream->is_capturing()),
+        is_deferred(is_captured || runner.options_.gpu.defer_errors),
+        scratch(*stream),
+        batch(runner.schedule_, given, *stream) {
+    if (is_captured && runner.group_ != nullptr) {
+      refuse("a call in a group of processes cannot be captured in a CUDA graph");
+    }
+    const std::vector<MutableTensorView> matrices = provide(batch.bound(), *stream);
+    batch.stage(scratch, is_deferred ? deferred_faults_of(home)
+                                     : scratch.upload(std::vector<cuda::Faults>(1)));
+    request.emplace(runner.schedule_, home.number, batch, matrices, scratch);
+  }
+
+  GpuRank& home;
+  const std::shared_ptr<cuda::Stream> stream;
+  const bool is_captured;
+  const bool is_deferred;
+  cuda::Scratch scratch;
+  GpuBatch batch;
+  std::optional<GpuRequest> request;
+};
+
+GpuRunner::GpuRunner(const Schedule& schedule, const Topology& topology,
+                     const RuntimeOptions& options, Group* group)
+    : schedule_(schedule, topology, options.group),
+      options_(options),
+      ranks_(*schedule.weights->gpus()),
+      group_(group) {}
+
+int64_t GpuRunner::run(const Batch& batch, const GpuCall& given, const Provide& provide) const {
+  std::optional<Call> call;
+  if (group_ == nullptr) {
+    call.emplace(*this, batch, given, provide);
+    PeerLookups peers(ranks_, call->scratch);
+    peers.start(call->request->routes(), call->batch);
+    call->request->look_up_at_home();
+    peers.join();
+  } else {
+    GpuCarrier carrier(group_->carrier_setup());
+    try {
+      call.emplace(*this, batch, given, provide);
+      carrier.ask(*call->request, call->batch, call->scratch);
+      call->request->look_up_at_home();
+    } catch (...) {
+      group_->sit_out(std::current_exception());
+      throw;
+    }
+    group_->look_up(carrier);
+  }
+  call->request->finish();
+  if (call->is_deferred) return 0;
+
+  const cuda::Faults faults = cuda::download(call->batch.faults(), 1, *call->stream).front();
+  if (is_error(faults)) call->batch.refuse_faults();
+  return static_cast<int64_t>(faults.bad_ids);
+}
+
+bool GpuRunner::is_error(const cuda::Faults& faults) const {
+  return faults.malformed != 0 || (faults.bad_ids > 0 && options_.bad_ids == BadIds::kError);
+}
+
+Outputs GpuRunner::forward(const Batch& batch, const GpuCall& call) const {
+  Outputs outputs{schedule_.base.layout};
+  const OutputLayout& layout = *outputs.layout;
+  outputs.skipped_ids = run(batch, call, [&](const BoundBatch& bound, cuda::Stream& stream) {
+    if (!call.allocate && stream.is_capturing()) {
+      refuse("a CUDA graph needs outputs that stay where they are; capture forward_into()");
+    }
+    const auto allocate = [&](ScalarType type, int64_t rows, int64_t columns) {
+      return call.allocate ? call.allocate(type, rows, columns)
+                           : cuda::allocate_matrix(type, rows, columns, stream);
+    };
+    std::vector<MutableTensorView> matrices;
+    for (size_t m = 0; m < layout.matrices.size(); ++m) {
+      OutputTensor& output = outputs.matrices.emplace_back(
+          OutputTensor{allocate(layout.dtype, bound.rows_of(m), layout.matrices[m].columns)});
+      matrices.push_back(output.values.view);
+      if (!layout.matrices[m].is_sequence) continue;
+      const Tensor lengths = bound.sequence_lengths(m);
+      output.lengths = allocate(ScalarType::kInt64, lengths.view.rows(), 1);
+      output.lengths->view.dims = 1;
+      cuda::copy_tensor(lengths.view, output.lengths->view, stream);
+    }
+    return matrices;
+  });
+  return outputs;
+}
+
+int64_t GpuRunner::forward_into(const Batch& batch, std::span<const MutableTensorView> matrices,
+                                const GpuCall& call) const {
+  return run(batch, call, [&](const BoundBatch& bound, cuda::Stream& stream) {
+    check_output_buffers(matrices, *schedule_.base.layout, bound, stream.gpu().id());
+    return std::vector(matrices.begin(), matrices.end());
+  });
+}
+
+std::vector<int64_t> GpuRunner::output_rows(const Batch& batch, const GpuCall& call) const {
+  const std::shared_ptr<cuda::Stream> stream = ranks_.home_of(batch).gpu.stream(call.stream);
+  const GpuBatch sized(schedule_, batch, *stream);
+  std::vector<int64_t> rows(schedule_.base.layout->matrices.size());
+  for (size_t m = 0; m < rows.size(); ++m) rows[m] = sized.bound().rows_of(m);
+  return rows;
+}
+
+DeviceId GpuRunner::output_device(const Batch& batch) const {
+  return {DeviceType::kCuda, gpu_of(batch).value_or(ranks_.all().front().gpu.id().index)};
+}
+
+int64_t GpuRunner::check_deferred() const {
+  int64_t skipped_ids = 0;
+  std::optional<cuda::Faults> error;
+  for (GpuRank& rank : ranks_.all()) {
+    rank.gpu.synchronize();
+    const std::lock_guard turn(rank.turn);
+    const cuda::Faults faults = cuda::download(deferred_faults_of(rank), 1, *rank.stream).front();
+    if (is_error(faults)) {
+      error = error.value_or(faults);
+      rank.clear_deferred_faults();
+      continue;
+    }
+    // Without an error nothing is cleared, so a call that is under way loses nothing.
+    skipped_ids += static_cast<int64_t>(faults.bad_ids - rank.counted_bad_ids);
+    rank.counted_bad_ids = faults.bad_ids;
+  }
+  if (error) refuse_deferred(*error);
+  return skipped_ids;
+}
+
+void GpuRunner::refuse_deferred(const cuda::Faults& faults) const {
+  if ((faults.malformed & cuda::Faults::kLengths) != 0) {
+    refuse("in an earlier batch, the lengths or offsets did not add up to the ids");
+  }
+  if ((faults.malformed & cuda::Faults::kInverseIndex) != 0) {
+    refuse("in an earlier batch, inverse_indices named a bag that its key did not have");
+  }
+  if (faults.malformed != 0) {
+    refuse("in an earlier batch, a bag had more ids than position weights (max_feature_lengths)");
+  }
+  const ModelOutput& output = schedule_.base.layout->outputs.at(faults.output);
+  const ResidentTable& table = schedule_.base.weights->tables()[output.table];
+  refuse(
+      "in an earlier batch, feature {}, bag {}: id {} is outside {}, whose ids are 0 to {}, or -1 "
+      "for none ({} in all)",
+      in_quotes(table.table.config->feature_names[output.feature]), faults.bag, faults.id,
+      table.table.label(), table.stripes.front().resident.id_count - 1,
+      counted(static_cast<int64_t>(faults.bad_ids), "bad id"));
+}
+
+}  // namespace shardwright

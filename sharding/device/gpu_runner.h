@@ -1,0 +1,49 @@
+// ShardedModel's calls, for weights that lie on GPUs.
+
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "shardwright/sharding/device/gpu_ranks.h"
+#include "shardwright/sharding/device/gpu_schedule.h"
+#include "shardwright/sharding/sharded_model.h"
+
+namespace shardwright {
+
+class BoundBatch;
+class Group;
+
+// Any number of threads may call. Its arguments must outlive it.
+class GpuRunner {
+ public:
+  // `group` is null if this process holds every rank.
+  GpuRunner(const Schedule& schedule, const Topology& topology, const RuntimeOptions& options,
+            Group* group);
+
+  Outputs forward(const Batch& batch, const GpuCall& call) const;
+  int64_t forward_into(const Batch& batch, std::span<const MutableTensorView> matrices,
+                       const GpuCall& call) const;
+  std::vector<int64_t> output_rows(const Batch& batch, const GpuCall& call) const;
+  DeviceId output_device(const Batch& batch) const;
+  int64_t check_deferred() const;
+
+ private:
+  class Call;
+  // Lists the matrices to write.
+  using Provide = std::function<std::vector<MutableTensorView>(const BoundBatch&, cuda::Stream&)>;
+
+  int64_t run(const Batch& batch, const GpuCall& given, const Provide& provide) const;
+  bool is_error(const cuda::Faults& faults) const;
+  [[noreturn]] void refuse_deferred(const cuda::Faults& faults) const;
+
+  const GpuSchedule schedule_;
+  const RuntimeOptions& options_;
+  GpuRanks& ranks_;
+  Group* const group_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,37 @@
+// Carries a call's routes to the other GPUs of this process, and their replies back. It uses copies
+// and not loads across GPUs, so it works whether or not they can reach each other's memory.
+
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "shardwright/sharding/device/gpu_ranks.h"
+#include "shardwright/sharding/device/shipments.h"
+
+namespace shardwright {
+
+// For one call. It must be destroyed before the home's scratch.
+class PeerLookups {
+ public:
+  PeerLookups(GpuRanks& ranks, cuda::Scratch& home) : ranks_(ranks), home_(home) {}
+  // Joins, if an error came first: the peers may still be using the home's scratch.
+  ~PeerLookups();
+  PeerLookups(const PeerLookups&) = delete;
+  PeerLookups& operator=(const PeerLookups&) = delete;
+
+  // Queues everything on the peers' streams, and sets each route's `reply`.
+  void start(std::span<GpuRoute> routes, const GpuBatch& batch);
+
+  // Makes the home's stream wait for the replies.
+  void join();
+
+ private:
+  void answer(const Shipment& shipment);
+
+  GpuRanks& ranks_;
+  cuda::Scratch& home_;
+  std::vector<GpuRank*> busy_;
+};
+
+}  // namespace shardwright

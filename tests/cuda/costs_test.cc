@@ -1,0 +1,113 @@
+// What a call asks of its GPUs, as the emulated ones count it.
+
+#include "shardwright/core/error.h"
+#include "shardwright/core/footprint.h"
+#include "shardwright/core/plan_check.h"
+#include "shardwright/inference/random_batch.h"
+#include "shardwright/inference/random_weights.h"
+#include "shardwright/tests/cuda/emulated_gpu.h"
+#include "shardwright/tests/cuda/gpu_test.h"
+#include "shardwright/tests/support/mentions.h"
+
+namespace shardwright {
+namespace {
+
+class Costs : public testing::Test {
+ protected:
+  void TearDown() override { cuda::limit_emulated_memory(2, int64_t{1} << 30); }
+
+  ShardedModel shard(const ShardingPlan& plan, bool defer_errors) const {
+    return shard_quant_model(model, weights,
+                             on_gpus(plan, {.runtime = {.gpu = {{}, defer_errors}}}))
+        .model;
+  }
+
+  // By GPU, for one call with a batch on the first.
+  std::vector<cuda::EmulatedTally> tally(const ShardedModel& sharded, const ShardingPlan& plan,
+                                         const Batch& batch) const {
+    const Batch on_gpu = to_gpu(batch, *cuda::open_gpu(0).stream());
+    std::vector<cuda::EmulatedTally> tallies(cuda::gpu_count());
+    for (int gpu = 0; gpu < cuda::gpu_count(); ++gpu) cuda::take_tally(gpu);
+    const Outputs outputs = sharded.forward(on_gpu);
+    for (int gpu = 0; gpu < cuda::gpu_count(); ++gpu) tallies[gpu] = cuda::take_tally(gpu);
+    expect_unsharded_on_gpu(model, weights, batch, plan, outputs);
+    return tallies;
+  }
+
+  Batch batch_of(int64_t samples) const {
+    Model sized = model;
+    sized.batch_size = samples;
+    return make_random_batch(sized);
+  }
+
+  const Model model = three_tables();
+  const RandomWeights weights{model, 1};
+};
+
+TEST_F(Costs, OneGpuTakesOneScanAndOneLookupAndNeedNotBeWaitedFor) {
+  const ShardingPlan plan = plan_of_three(ShardingType::kColumnWise, {0, 0});
+  for (const bool defer : {true, false}) {
+    const cuda::EmulatedTally home = tally(shard(plan, defer), plan, batch_of(64))[0];
+    EXPECT_EQ(home.lookup_launches, 1);
+    EXPECT_EQ(home.launches, 2);
+    EXPECT_EQ(home.host_waits, defer ? 0 : 1);
+  }
+}
+
+TEST_F(Costs, SeveralGpusTakeOneLookupEachAndOneWaitAndGetOnlyTheirOwnIds) {
+  const ShardingPlan plan = plan_of_three(ShardingType::kRowWise, {0, 1, 2, 3});
+  const Batch batch = batch_of(64);
+  const std::vector<cuda::EmulatedTally> tallies = tally(shard(plan, true), plan, batch);
+  for (int gpu = 0; gpu < 4; ++gpu) {
+    EXPECT_EQ(tallies[gpu].lookup_launches, 1);
+    EXPECT_EQ(tallies[gpu].host_waits, gpu == 0 ? 1 : 0);
+    if (gpu == 0) continue;
+    int64_t owned = 0;
+    for (int64_t i = 0; i < batch.values.rows(); ++i)
+      owned += index_at(batch.values, i) / 25 == gpu;
+    const int64_t bytes = 3 * 65 * 8 + owned * 4;  // Offsets and ids, before padding.
+    EXPECT_GE(tallies[gpu].bytes_from_peers, bytes);
+    EXPECT_LE(tallies[gpu].bytes_from_peers, bytes + 3 * 4);
+  }
+}
+
+TEST_F(Costs, AReplicaAtHomeLeavesTheOthersAlone) {
+  const ShardingPlan plan = plan_of_three(ShardingType::kReplicated, {1, 0});
+  const std::vector<cuda::EmulatedTally> tallies = tally(shard(plan, true), plan, batch_of(64));
+  EXPECT_EQ(tallies[0].host_waits, 0);
+  EXPECT_EQ(tallies[1].launches, 0);
+}
+
+TEST_F(Costs, ALargeBatchRunsInPiecesThatFitThePlannedBuffers) {
+  const ShardingPlan plan = plan_of_three(ShardingType::kTableWise, {1});
+  const ShardedModel sharded = shard(plan, false);
+  const int64_t planned =
+      rank_footprints(model, sharded.topology(), place_plan(model, sharded.topology(), plan))[1]
+          .buffer_bytes;
+  const cuda::EmulatedTally peer = tally(sharded, plan, batch_of(64 * 30))[1];
+  EXPECT_GE(peer.lookup_launches, 8);
+  // The count leaves out the list of tasks, and the alignment of the three allocations.
+  EXPECT_LE(peer.peak_stream_bytes, planned + 3 * (sizeof(cuda::LookupTask) + 8) + 3 * 16);
+}
+
+TEST_F(Costs, APeerThatRunsOutOfMemoryFailsOneCall) {
+  const ShardingPlan plan = plan_of_three(ShardingType::kColumnWise, {1, 2});
+  const ShardedModel sharded = shard(plan, false);
+  const auto error_of = [](const auto& action) -> std::string {
+    try {
+      action();
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::kUnavailable) return error.what();
+    }
+    return "";
+  };
+  cuda::limit_emulated_memory(2, 1000);
+  // Rank 1 is by then at work on the home's memory, which must outlast that.
+  EXPECT_MENTIONS(error_of([&] { sharded.forward(batch_of(64)); }), "cuda:2: cannot allocate");
+  EXPECT_MENTIONS(error_of([&] { shard(plan, false); }), "on cuda:2, which has 1000 B available");
+  TearDown();
+  tally(sharded, plan, batch_of(64));
+}
+
+}  // namespace
+}  // namespace shardwright

@@ -1,0 +1,42 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+
+#include "shardwright/comm/c10d/adapter.h"
+#include "shardwright/comm/c10d/join.h"
+#include "shardwright/comm/c10d/nccl.h"
+#include "shardwright/quant/cuda/gpu.h"
+#include "shardwright/tests/cuda/gpu_group.h"
+#include "shardwright/tests/support/test_group.h"
+
+namespace shardwright {
+
+// A child cannot use CUDA once its parent has, so even counting is left to one.
+int most_gpu_ranks() {
+  static const int count = [] {
+    const pid_t child = fork();
+    if (child == 0) _exit(cuda::gpu_count());
+    int status = 0;
+    EXPECT_TRUE(waitpid(child, &status, 0) == child && WIFEXITED(status));
+    return WEXITSTATUS(status);
+  }();
+  return count;
+}
+
+std::chrono::milliseconds shortest_safe_timeout() { return std::chrono::seconds(30); }
+
+void run_gpu_ranks(int world_size, std::chrono::milliseconds timeout,
+                   const std::function<void(const std::shared_ptr<Communicator>&)>& body) {
+  fork_ranks(world_size, [&](const Rendezvous& at) {
+    if (world_size > 1) return body(join_group(at, timeout));
+    // A lone rank has only NCCL, and sends itself everything through it, headers included.
+    const auto nccl = make_nccl_backend(c10::make_intrusive<c10d::HashStore>(), at, 0, timeout);
+    body(std::make_shared<Communicator>(
+        Backends{.cuda = make_transport(nccl, {DeviceType::kCuda, 0}, /*sends_to_self=*/true)},
+        timeout));
+  });
+}
+
+}  // namespace shardwright
