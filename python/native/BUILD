@@ -30,6 +30,7 @@ sw_binary(
         "//inference",
         "//planner",
         "//planner/report",
+        "//quant/cuda",
         "//sharding",
         "@nanobind",
     ],

@@ -6,6 +6,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <tuple>
@@ -18,6 +20,7 @@
 #include "shardwright/python/native/bindings.h"
 #include "shardwright/python/native/python_transport.h"
 #include "shardwright/python/native/python_weights.h"
+#include "shardwright/quant/cuda/gpu.h"
 #include "shardwright/sharding/sharded_model.h"
 
 namespace shardwright::python {
@@ -49,6 +52,9 @@ RuntimeOptions runtime_from(const std::string& text, const ProcessGroup* group) 
                          .load_progress = check_signals};
   if (group != nullptr) runtime.group.communicator = group->communicator;
   if (const auto rank = json.find("source_rank")) runtime.group.source_rank = rank->as_int(0);
+  if (const auto gpus = json.find("gpus")) {
+    runtime.gpu.indices = gpus->as_list([](const JsonValue& index) { return index.as_int(0); });
+  }
   return runtime;
 }
 
@@ -82,10 +88,17 @@ class Engine {
   void sit_out() const { model_->sit_out(); }
   void stop() const { model_->stop(); }
 
-  nb::tuple forward(const Batch& batch) const {
+  // Where a batch on the host gets its outputs. None on the CPU.
+  std::optional<int> gpu() const {
+    const DeviceId device = model_->output_device({});
+    return device.type == DeviceType::kCpu ? std::nullopt : std::optional(device.index);
+  }
+
+  // `stream` is a cudaStream_t.
+  nb::tuple forward(const Batch& batch, uintptr_t stream) const {
     const Outputs outputs = [&] {
       const nb::gil_scoped_release released;
-      return model_->forward(batch);
+      return model_->forward(batch, {.stream = std::bit_cast<void*>(stream)});
     }();
     nb::list values;
     nb::list lengths;
@@ -193,12 +206,14 @@ void bind_engine(nb::module_& module) {
           },
           "options"_a, "group"_a.none());
 
+  module.def("gpu_count", cuda::gpu_count, WithoutGil());
   nb::class_<Engine>(module, "Engine")
       .def_static("from_weights", Engine::from_weights)
       .def_static("from_file", Engine::from_file, WithoutGil())
       .def("select", &Engine::select, WithoutGil())
       .def("sit_out", &Engine::sit_out, WithoutGil())
       .def("stop", &Engine::stop, WithoutGil())
+      .def("gpu", &Engine::gpu)
       .def("forward", &Engine::forward)
       .def("outputs", &Engine::outputs)
       .def("weight_specs", &Engine::weight_specs)

@@ -94,7 +94,10 @@ void bind_planning(nb::module_& module) {
       "complete_config", [](const std::string& text) { return config_text(config_from(text)); },
       WithoutGil());
   module.def(
-      "read_topology", [](const Path& path) { return format_topology(read_topology(path)); },
+      "read_topology",
+      [](const Path& path, const std::string& base) {
+        return format_topology(read_topology(path, parse_topology(parse_json(base, "topology"))));
+      },
       WithoutGil());
   module.def(
       "read_plan", [](const Path& path) { return format_plan(read_plan(path), {}); }, WithoutGil());

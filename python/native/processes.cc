@@ -33,6 +33,7 @@ std::shared_ptr<Communicator> join_through(nb::handle join, std::chrono::millise
   const nb::gil_scoped_acquire gil;
   nb::dict fields;
   fields["rank"] = at.rank;
+  fields["local_rank"] = at.local_rank;
   fields["world_size"] = at.world_size;
   fields["master_address"] = at.master_address;
   fields["master_port"] = at.master_port;

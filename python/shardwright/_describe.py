@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from shardwright import _native
-from shardwright._config import Config, Path, complete, list_tables
+from shardwright._config import Config, Path, complete, list_tables, to_json
 from shardwright._constraints import constrain
 from shardwright._data_types import output_type, set_stored_types
 from shardwright._errors import InvalidInputError
@@ -80,15 +80,13 @@ def describe(
                 f"table {table['name']!r} in {path!r} is {stored} already, so it cannot become {table['data_type']}"
             )
 
-    if isinstance(topology, str | os.PathLike):
-        topology = json.loads(_native.read_topology(topology))
     stated = {
         "world_size": world_size,
         "compute_device": None if compute_device is None else str(compute_device),
         "memory": device_memory_size,
         "output_dtype": None if output_dtype is None else output_type(output_dtype),
     }
-    config["topology"] = config.get("topology", {}) | dict(topology or {})  # type: ignore[arg-type]
+    config["topology"] = override_topology(config.get("topology", {}), topology)
     config["topology"] |= {field: value for field, value in stated.items() if value is not None}
 
     if batch_size is None and profile is not None:
@@ -97,6 +95,12 @@ def describe(
     if profile is not None:
         apply_profile(config, profile)
     return complete(constrain(config, constraints) if constraints else config)
+
+
+def override_topology(base: Config, topology: Mapping[str, Any] | Path | None) -> Config:
+    if isinstance(topology, str | os.PathLike):
+        return dict(json.loads(_native.read_topology(topology, to_json(base))))
+    return base | dict(topology or {})
 
 
 def _read(model: Model) -> tuple[Config, dict[tuple[str, str], str]]:

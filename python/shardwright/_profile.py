@@ -31,7 +31,7 @@ def profile(batches: Iterable[Any]) -> Profile:
     ids, bags, samples_with = Counter[str](), Counter[str](), Counter[str]()
     batch_count = sample_count = 0
     for batch in batches:
-        samples, keys = _native_batch(batch).measure()
+        samples, keys = _read(batch).measure()
         batch_count += samples > 0
         sample_count += samples
         for key, key_bags, key_ids in keys:
@@ -48,7 +48,7 @@ def profile(batches: Iterable[Any]) -> Profile:
     )
 
 
-def _native_batch(batch: Any) -> _native.Batch:
+def _read(batch: Any) -> _native.Batch:
     if isinstance(batch, str | os.PathLike):
         return _native.Batch.read(batch)
     features = getattr(batch, "sparse_features", batch)
@@ -57,9 +57,9 @@ def _native_batch(batch: Any) -> _native.Batch:
             f"a batch is a {type(batch).__name__}, but must be a KeyedJaggedTensor, have one as sparse_features, "
             "or be the path of a batch file"
         )
-    from shardwright._torch.batches import host_batch
+    from shardwright._torch.batches import native_batch
 
-    return host_batch(features)
+    return native_batch(features)
 
 
 def apply_profile(config: Config, measured: Profile) -> None:

@@ -12,6 +12,7 @@ import torch
 from torchrec import DataType, EmbeddingBagCollection, KeyedJaggedTensor
 
 import shardwright
+from shardwright import _native
 from tests.python.models import KEYS, ROWS, Ranker, assert_close, assert_equal, bags, batch, dlrm, flatten
 
 
@@ -120,7 +121,7 @@ def test_many_threads_at_once(sharded):
 def test_the_gil_is_released_during_a_lookup():
     engine = user_table(threads=1)._engine
     ids = torch.zeros(100_000, dtype=torch.long)
-    features = shardwright._native.Batch(["user"], ids, torch.tensor([len(ids)]), None, None, [], None)
+    features = _native.Batch(["user"], ids, torch.tensor([len(ids)]), None, None, [], None)
     go, ran = threading.Event(), threading.Event()
     other = threading.Thread(target=lambda: go.wait() and ran.set())
     interval = sys.getswitchinterval()
@@ -129,7 +130,7 @@ def test_the_gil_is_released_during_a_lookup():
     try:
         go.set()
         for _ in range(10_000):
-            engine.forward(features)
+            engine.forward(features, 0)
             if ran.is_set():
                 break
         assert ran.is_set()
@@ -158,6 +159,14 @@ def test_copies_share_the_tables_until_one_loads_others(sharded):
     assert_equal(sharded(batch()), expected)
     with pytest.raises(TypeError, match="shardwright.export"):
         pickle.dumps(sharded)
+
+
+def test_outputs_go_where_the_dense_layers_went():
+    model = shardwright.shard_quant_model(dlrm())[0].to("meta", torch.half)
+    ebc = model.sparse_arch.embedding_bag_collection
+    assert (ebc(batch()).values().device.type, ebc(batch()).values().dtype) == ("meta", torch.float)
+    expected = shardwright.shard_quant_model(dlrm())[0].sparse_arch(batch())
+    assert_equal(model.to_empty(device="cpu").sparse_arch(batch()), expected)
 
 
 def test_inference_mode_and_compile():

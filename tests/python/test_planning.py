@@ -67,6 +67,11 @@ def test_options_override_the_topology_which_overrides_the_config(root):
     ]
     assert (topology["world_size"], topology["compute_device"], topology["reserve_bytes"]) == (16, "cuda", 5)
     assert config["topology"]["world_size"] == 2
+    on_gpus = CONFIG | {"topology": {"compute_device": "cuda"}}
+    assert (
+        "compute_device"
+        not in shardwright.describe(on_gpus, topology=root / "configs/topologies/cpu_host.json")["topology"]
+    )
 
 
 def test_constraints_of_both_kinds():

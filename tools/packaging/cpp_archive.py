@@ -44,6 +44,11 @@ def labels(query: str) -> list[str]:
     return sorted({line.split()[0] for line in bazel("cquery", "--noimplicit_deps", query)})
 
 
+def files(attribute: str, targets: list[str]) -> list[Path]:
+    found = labels(f"labels({attribute}, {' + '.join(targets)})")
+    return [Path(label.removeprefix("//").replace(":", "/")) for label in found]
+
+
 def install(source: Path, folder: Path, mode: int = 0o644) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     target = Path(shutil.copyfile(source, folder / source.name))
@@ -63,8 +68,7 @@ def add_library(name: str, targets: list[str], prefix: Path) -> None:
         ar = ENV / "bin/x86_64-conda-linux-gnu-ar"
         subprocess.run([ar, "-MD"], input="\n".join(script), text=True, cwd=scratch, check=True)
         shutil.copyfile(Path(scratch, "merged.a"), prefix / f"lib/lib{name}.a")
-    for label in labels(f"labels(hdrs, {union})"):
-        header = Path(label.removeprefix("//").replace(":", "/"))
+    for header in files("hdrs", targets):
         install(ROOT / header, prefix / "include/shardwright" / header.parent)
 
 
@@ -91,8 +95,6 @@ def add_cmake_config(prefix: Path) -> None:
     for template in (ROOT / "tools/packaging").glob("*.cmake"):
         file = install(template, prefix / "lib/cmake/shardwright")
         file.write_text(re.sub(r"@(\w+)@", lambda match: values[match[1]], file.read_text()))
-    for source in [*ROOT.glob("inference/torch/*.cc"), *ROOT.glob("comm/c10d/*.cc")]:
-        install(source, prefix / "share/shardwright/torch")
 
 
 def anonymous(entry: tarfile.TarInfo) -> tarfile.TarInfo:
@@ -100,6 +102,8 @@ def anonymous(entry: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 def main() -> None:
+    if labels('filter("^@cuda//", deps(//inference))'):
+        sys.exit("error: the archive cannot hold the CUDA kernels; leave out --config=cuda")
     folder = Path(sys.argv[1]).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     targets = {name: labels(query) for name, query in LIBRARIES.items()}
@@ -114,6 +118,8 @@ def main() -> None:
         )
         for name, group in targets.items():
             add_library(name, group, prefix)
+        for source in files("srcs", targets["shardwright_torch"]):  # For any other version of LibTorch.
+            install(ROOT / source, prefix / "share/shardwright/torch")
         add_runtime(prefix)
         add_cmake_config(prefix)
         archive = Path(scratch, f"{NAME}.tar.gz")

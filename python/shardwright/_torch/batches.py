@@ -13,15 +13,32 @@ from shardwright._errors import InvalidInputError
 
 def save_batch(features: KeyedJaggedTensor, path: Path) -> None:
     """Writes a batch file, for `shardwright run --input`, `profile`, or `read_batch` in C++."""
-    batch = host_batch(features, with_weights=True)
+    batch = native_batch(features, with_weights=True)
     batch.measure()  # Refuses one whose parts disagree.
     batch.write(path)
 
 
-def host_batch(
-    features: KeyedJaggedTensor, *, with_weights: bool = False, needed_keys: Collection[str] | None = None
+def native_batch(
+    features: KeyedJaggedTensor,
+    *,
+    with_weights: bool = False,
+    needed_keys: Collection[str] | None = None,
+    on_gpu: bool = False,
 ) -> _native.Batch:
-    """Tensors on another device are copied to the host."""
+    """Unless the lookup is on a GPU, tensors that lie on one are copied to the host."""
+
+    def share(tensor: torch.Tensor) -> object:
+        if tensor.is_cpu or (on_gpu and tensor.is_cuda):
+            return to_dlpack(tensor)
+        if tensor.is_meta:
+            raise InvalidInputError("the batch is on the meta device, so it has no ids")
+        return to_dlpack(tensor.cpu())
+
+    def indices(tensor: torch.Tensor) -> object:
+        if tensor.dtype.is_floating_point:  # As torch.tensor([]) is. With elements, the engine refuses it.
+            tensor = tensor.long() if tensor.numel() == 0 else tensor.detach()
+        return share(tensor)
+
     inverse_indices = None
     if (inverse := features.inverse_indices_or_none()) is not None:
         features, inverse_indices = _align_inverse_indices(features, inverse[0], inverse[1], needed_keys)
@@ -30,23 +47,13 @@ def host_batch(
     weights = features.weights_or_none() if with_weights else None
     return _native.Batch(
         features.keys(),
-        _indices(features.values()),
-        None if lengths is None else _indices(lengths if lengths.dim() == 1 else lengths.flatten()),
-        None if offsets is None else _indices(offsets),
-        None if weights is None else to_dlpack(weights.detach().to("cpu", torch.float32)),
+        indices(features.values()),
+        None if lengths is None else indices(lengths if lengths.dim() == 1 else lengths.flatten()),
+        None if offsets is None else indices(offsets),
+        None if weights is None else share(weights.detach().float()),
         features.stride_per_key() if features.variable_stride_per_key() else (),
-        None if inverse_indices is None else _indices(inverse_indices),
+        None if inverse_indices is None else indices(inverse_indices),
     )
-
-
-def _indices(tensor: torch.Tensor) -> object:
-    if not tensor.is_cpu:
-        if tensor.is_meta:
-            raise InvalidInputError("the batch is on the meta device, so it has no ids")
-        tensor = tensor.cpu()
-    if tensor.dtype.is_floating_point:  # As torch.tensor([]) is. With elements, the engine refuses it.
-        tensor = tensor.long() if tensor.numel() == 0 else tensor.detach()
-    return to_dlpack(tensor)
 
 
 def _align_inverse_indices(

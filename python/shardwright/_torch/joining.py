@@ -7,6 +7,7 @@ import socket
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from shardwright import _native
@@ -20,6 +21,7 @@ def join(at: dict[str, Any], timeout: timedelta) -> _native.ProcessGroup:
     listener = at["listening_socket"] if hosts_store else None
     if _is_loopback(host):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         if hosts_store and listener is None:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             listener = socket.create_server((host, at["master_port"]), family=family).detach()
@@ -30,11 +32,13 @@ def join(at: dict[str, Any], timeout: timedelta) -> _native.ProcessGroup:
     attempt = f"shardwright/{at['attempt']}"
     number = store.add(f"{attempt}/joins/{at['rank']}", 1)
     keys = dist.PrefixStore(f"{attempt}/{number}", store)
-    dist.init_process_group("gloo", store=keys, rank=at["rank"], world_size=at["world_size"], timeout=timeout)
+    has_gpus = _native.gpu_count() > 0 and torch.cuda.is_available()
+    backend = "cpu:gloo,cuda:nccl" if has_gpus else "gloo"  # NCCL starts only if it is used.
+    dist.init_process_group(backend, store=keys, rank=at["rank"], world_size=at["world_size"], timeout=timeout)
     atexit.register(dist.destroy_process_group)
-    dist.barrier()  # Rank 0 must not leave with the store while another is still joining.
+    dist.all_reduce(torch.zeros(1))  # Rank 0 must not leave with the store while another is still joining.
     assert dist.group.WORLD is not None
-    return over_group(dist.group.WORLD, timeout)
+    return over_group(dist.group.WORLD, timeout, at["local_rank"] if has_gpus else None)
 
 
 def _is_loopback(host: str) -> bool:

@@ -13,7 +13,7 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 from shardwright import _native
 from shardwright._config import Config
 from shardwright._errors import InvalidInputError
-from shardwright._torch.batches import host_batch
+from shardwright._torch.batches import native_batch
 from shardwright._torch.module_part import ModulePart
 from shardwright._torch.weights import LazyState, ResidentRows
 
@@ -32,6 +32,11 @@ _DTYPES = {
 _COUNT_LOCK = threading.Lock()
 
 
+def _on(device: torch.device, capsule: object) -> torch.Tensor:
+    tensor = torch.from_dlpack(capsule)
+    return tensor if tensor.device == device else tensor.to(device)
+
+
 def _as_keyed_jagged_tensor(features: Any) -> KeyedJaggedTensor:
     if torch.jit.is_tracing() or isinstance(features, torch.fx.Proxy):
         # A trace would record this one batch's embeddings as constants.
@@ -46,7 +51,7 @@ def _as_keyed_jagged_tensor(features: Any) -> KeyedJaggedTensor:
 class ShardedCollection(torch.nn.Module):  # type: ignore[misc, unused-ignore]
     """Quantized, sharded tables. `forward` releases the GIL, and may be called from many threads at once.
 
-    It has no parameters, so `to()` leaves it alone. Its state_dict is a copy of the tables, as TorchRec's unsharded
+    It has no parameters. Its state_dict is a copy of the tables, as TorchRec's unsharded
     quantized module has them; `load_state_dict` takes that, the split form, or float tables.
     """
 
@@ -55,6 +60,8 @@ class ShardedCollection(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         self.skipped_ids = 0  # In all calls so far, under bad_ids="skip".
         self._part = part
         self._engine = part.select_from(engine)
+        self._gpu = engine.gpu()
+        self._device = torch.device("cpu") if self._gpu is None else torch.device("cuda", self._gpu)
         self._names = [name for name, _ in self._engine.outputs()]
         tables = self.module_config["tables"]
         self._features: list[str] = [feature for table in tables for feature in table["feature_names"]]
@@ -70,7 +77,8 @@ class ShardedCollection(torch.nn.Module):  # type: ignore[misc, unused-ignore]
 
     @property
     def device(self) -> torch.device:
-        return torch.device("cpu")
+        """Where outputs go, unless the batch is on a GPU. `to()` changes it, but does not move the tables."""
+        return self._device
 
     def output_dtype(self) -> torch.dtype:
         return _DTYPES[self._part.output_type]
@@ -97,15 +105,23 @@ class ShardedCollection(torch.nn.Module):  # type: ignore[misc, unused-ignore]
     def _run(self, features: Any) -> tuple[KeyedJaggedTensor, list[torch.Tensor], list[torch.Tensor]]:
         try:
             features = _as_keyed_jagged_tensor(features)
-            batch = host_batch(features, with_weights=self._reads_weights, needed_keys=self._features)
+            on_gpu = self._gpu is not None
+            batch = native_batch(features, with_weights=self._reads_weights, needed_keys=self._features, on_gpu=on_gpu)
         except Exception:
             self._engine.sit_out()  # The other ranks of a group are waiting for this one's shards.
             raise
-        matrices, lengths, skipped = self._engine.forward(batch)
+        ids = features.values()
+        stream = torch.cuda.current_stream(ids.device if ids.is_cuda else self._gpu).cuda_stream if on_gpu else 0
+        matrices, lengths, skipped = self._engine.forward(batch, stream)
         if skipped:
             with _COUNT_LOCK:
                 self.skipped_ids += skipped
-        return features, [torch.from_dlpack(m) for m in matrices], [torch.from_dlpack(n) for n in lengths]
+        device = ids.device if ids.is_cuda else self._device
+        return features, [_on(device, matrix) for matrix in matrices], [_on(device, vector) for vector in lengths]
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self._device = fn(torch.empty(0, device=self._device)).device
+        return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for name, dtype, shape in self._engine.weight_specs():

@@ -1,16 +1,17 @@
 """What sharding does differently when each rank is a process."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from shardwright import _native
 from shardwright._config import Config, list_tables, to_json
 from shardwright._errors import Error, InvalidInputError
-from shardwright._torch.transport import over_group
+from shardwright._torch.transport import moves_gpu_memory, over_group
 
 
 class Ranks:
@@ -26,6 +27,11 @@ class Ranks:
         self._group, self._source_rank = group, source_rank
         self.reads_weights = group is None or source_rank in (None, group.rank())
 
+    def can_use_gpus(self) -> bool:
+        if _native.gpu_count() == 0 or not torch.cuda.is_available():
+            return False
+        return self._group is None or moves_gpu_memory(self._group)
+
     def complete(self, topology: Config) -> Config:
         if self._group is None:
             return topology
@@ -34,11 +40,16 @@ class Ranks:
             raise InvalidInputError(f"world_size is {topology['world_size']}, but the process group's size is {size}")
         return {"world_size": size, "serving": "per_rank"} | topology
 
-    def runtime(self, threads: int, bad_ids: str, timeout: timedelta) -> _native.Runtime:
+    def runtime(self, threads: int, bad_ids: str, gpus: Sequence[int] | None, timeout: timedelta) -> _native.Runtime:
         if not isinstance(timeout, timedelta):
             raise InvalidInputError(f"timeout is {timeout!r}, but must be a datetime.timedelta")
-        options = to_json({"threads": threads, "bad_ids": bad_ids, "source_rank": self._source_rank})
-        return _native.Runtime(options, None if self._group is None else over_group(self._group, timeout))
+        options = to_json({"threads": threads, "bad_ids": bad_ids, "gpus": gpus, "source_rank": self._source_rank})
+        if self._group is None:
+            return _native.Runtime(options, None)
+        gpu = None
+        if moves_gpu_memory(self._group):
+            gpu = gpus[self._group.rank() % len(gpus)] if gpus else torch.cuda.current_device()
+        return _native.Runtime(options, over_group(self._group, timeout, gpu))
 
     def if_alone(self, runtime: _native.Runtime) -> _native.Runtime | None:
         return runtime if self._group is None else None

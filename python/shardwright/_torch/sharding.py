@@ -11,7 +11,7 @@ from torchrec.inference.modules import DEFAULT_SHARDERS
 from shardwright import _native, _planning
 from shardwright._config import Path, to_json
 from shardwright._data_types import output_type, state_stored_types
-from shardwright._describe import ModelOptions, Size, describe
+from shardwright._describe import ModelOptions, Size, describe, override_topology
 from shardwright._errors import InvalidInputError
 from shardwright._plan import AnyPlan, Plan, as_plan
 from shardwright._torch.collections import find_collections
@@ -40,6 +40,7 @@ def shard_quant_model(
     checkpoint: Path | None = None,
     threads: int = 0,
     bad_ids: Literal["error", "skip"] = "error",
+    gpus: Sequence[int] | None = None,
     process_group: "torch.distributed.ProcessGroup | None" = None,
     source_rank: int | None = None,
     timeout: timedelta = timedelta(seconds=60),
@@ -64,6 +65,7 @@ def shard_quant_model(
             be on the meta device. Its other modules are left as they are.
         threads: For loading and for lookups. By default one for each CPU.
         bad_ids: An id outside its table raises, or is skipped and counted in its collection's `skipped_ids`.
+        gpus: The GPU of each rank, or one for all. By default rank r has GPU r or, in a group, the current one.
         process_group: Makes this process one rank of the group, with only that rank's shards. Every rank must make
             this call, and all return or all raise. Each then passes its own batches, and ends with `stop`.
         source_rank: The one rank of the group whose weights are read. It sends the others their shards.
@@ -80,6 +82,9 @@ def shard_quant_model(
         if not isinstance(model, torch.nn.Module):
             raise InvalidInputError(f"the model is a {type(model).__name__}, but must be a torch.nn.Module")
         collections = find_collections(model)
+        if compute_device is None:
+            machine = {"compute_device": "cuda" if ranks.can_use_gpus() else "cpu"}
+            compute_device = override_topology(machine, options.get("topology")).get("compute_device")
         config = describe(
             model,
             world_size=world_size,
@@ -89,10 +94,12 @@ def shard_quant_model(
             **options,
         )
         config["topology"] = topology = ranks.complete(config.get("topology", {}))
-        if ddr_cap is not None and topology.get("compute_device", "cpu") == "cpu":
+        if topology.get("compute_device") == "cuda" and torch.cuda.is_available():
+            topology.setdefault("memory", torch.cuda.get_device_properties(gpus[0] if gpus else None).total_memory)
+        elif topology.get("compute_device") != "cuda" and ddr_cap is not None:
             topology["memory"] = ddr_cap
         supplied = None if sharding_plan is None else as_plan(sharding_plan)
-        runtime = ranks.runtime(threads, bad_ids, timeout)
+        runtime = ranks.runtime(threads, bad_ids, gpus, timeout)
         state = LazyState()
         if not ranks.reads_weights:
             checkpoint = None
@@ -123,6 +130,10 @@ def shard_quant_model(
             if not path:
                 return replacement, plan
             model.set_submodule(path, replacement)
+    dense = next((parameter for parameter in model.parameters() if not parameter.is_meta), None)
+    if dense is not None:
+        for replacement in replacements:
+            replacement.to(dense.device)
     return model, plan
 
 

@@ -19,15 +19,23 @@ _TAG = 0x5357  # Keeps these messages apart from the caller's own.
 atexit.register(_native.close_transports)
 
 
-def over_group(group: "dist.ProcessGroup", timeout: timedelta) -> _native.ProcessGroup:
-    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    transports = []
-    if "cpu" in backends:
-        transports.append(_Transport(group, None))
-    if backends.get("cuda", "gloo") != "gloo" and torch.cuda.is_available():  # Gloo cannot send device memory.
-        transports.append(_Transport(group, torch.cuda.current_device()))
+def _backends(group: "dist.ProcessGroup") -> dict[str, str]:
+    """By device type."""
+    return {device: name for device, _, name in (p.partition(":") for p in dist.get_backend_config(group).split(","))}
+
+
+def moves_gpu_memory(group: "dist.ProcessGroup") -> bool:
+    """PyTorch lists Gloo for CUDA too, but Gloo cannot send device memory."""
+    return _backends(group).get("cuda", "gloo") != "gloo" and bool(torch.cuda.is_available())
+
+
+def over_group(group: "dist.ProcessGroup", timeout: timedelta, gpu: int | None) -> _native.ProcessGroup:
+    """`gpu` is this rank's, if the group moves GPU memory."""
+    transports = [_Transport(group, None)] if "cpu" in _backends(group) else []
+    if gpu is not None:
+        transports.append(_Transport(group, gpu))
     if not transports:
-        raise InvalidInputError(f"the process group has {backends}, but needs a back end for the cpu, or NCCL")
+        raise InvalidInputError(f"the process group has {_backends(group)}, but needs a back end for the cpu, or NCCL")
     return _native.ProcessGroup(transports, timeout.total_seconds())
 
 
@@ -60,10 +68,12 @@ class _Transport:
                     works.append((who, start([tensor], peer, _TAG)))
             else:  # NCCL would run a lone send to its end before it starts the next call, and deadlock.
                 batch = [dist.P2POp(op, tensor, group=self._group, group_peer=peer) for op, peer, tensor in pieces]
-                works.extend((who, work) for work in dist.batch_isend_irecv(batch))
+                with torch.cuda.device(self.cuda_index):
+                    works.extend((who, work) for work in dist.batch_isend_irecv(batch))
             for index in range(len(works)):
                 who = works[index][0]
                 works[index][1].wait(timedelta(seconds=max(deadline - time.monotonic(), 0) + 0.001))
+            self._wait_for_stream()
         except (RuntimeError, ValueError) as error:
             if time.monotonic() >= deadline:
                 return f"{who} did not answer"
@@ -74,7 +84,14 @@ class _Transport:
         return None
 
     def allocate(self, size_bytes: int) -> object:
-        return to_dlpack(torch.empty(size_bytes, dtype=torch.uint8, device=f"cuda:{self.cuda_index}"))
+        memory = torch.empty(size_bytes, dtype=torch.uint8, device=f"cuda:{self.cuda_index}")
+        self._wait_for_stream()  # The allocator may hand out a block that the stream is still using.
+        return to_dlpack(memory)
 
     def copy(self, source: object, target: object) -> None:
         torch.from_dlpack(target).copy_(torch.from_dlpack(source))
+        self._wait_for_stream()
+
+    def _wait_for_stream(self) -> None:
+        if self.cuda_index is not None:
+            torch.cuda.current_stream(self.cuda_index).synchronize()
