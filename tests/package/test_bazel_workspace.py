@@ -26,7 +26,8 @@ def test_another_workspace_builds_the_examples(run, root, toolchain, pytorch_fol
         f"--output_user_root={toolchain}/share/bazel",
         f"--output_base={tmp_path}/outputs",
     ]
-    flags = ["--noenable_bzlmod", "--repository_disable_download"]
+    # The sandbox would otherwise hide a checkout that lies under /tmp.
+    flags = ["--noenable_bzlmod", "--repository_disable_download", "--noincompatible_sandbox_hermetic_tmp"]
     run(*bazel, "build", *flags, "//:ranking", "//:dlrm", cwd=folder, env=environment)
     assert "movie 41" in run(folder / "bazel-bin/ranking")
     run(folder / "bazel-bin/dlrm")
