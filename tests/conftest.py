@@ -34,5 +34,6 @@ def command():
 def pytest_unconfigure(config):
     """Ends as tools/test does."""
     if reporter := config.pluginmanager.get_plugin("terminalreporter"):
-        passed, failed, errors = (len(reporter.stats.get(key, [])) for key in ("passed", "failed", "error"))
-        reporter.write_line(f"{passed} passed, {failed + errors} failed")
+        count = {key: len(reporter.stats.get(key, [])) for key in ("passed", "failed", "error", "skipped")}
+        skipped = f", {count['skipped']} skipped" if count["skipped"] else ""
+        reporter.write_line(f"{count['passed']} passed, {count['failed'] + count['error']} failed{skipped}")

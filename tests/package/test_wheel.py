@@ -22,9 +22,9 @@ print(open("/proc/self/maps").read())
 """
 
 
-def install(run, folder, requirement, python=sys.executable):
+def install(run, folder, *arguments, python=sys.executable):
     run(python, "-m", "venv", folder / "venv")
-    run(folder / "venv/bin/pip", "install", requirement, cwd=folder)
+    run(folder / "venv/bin/pip", "install", *arguments, cwd=folder)
 
 
 def check_installed(run, folder):
@@ -72,5 +72,13 @@ def test_pip_install_from_a_git_url(run, root, tmp_path, python):
     """It installs what is committed."""
     if shutil.which(python) is None:
         pytest.skip(f"{python} is not installed")
-    install(run, tmp_path, f"git+{root.as_uri()}", python)
+    install(run, tmp_path, f"git+{root.as_uri()}", python=python)
     check_installed(run, tmp_path)
+
+
+@pytest.mark.release
+def test_the_build_with_cuda_also_works_on_the_cpu(run, root, tmp_path):
+    install(run, tmp_path, root, "--config-settings", "cuda=true")
+    check_installed(run, tmp_path)
+    (extension,) = tmp_path.glob("venv/lib/*/site-packages/shardwright/_native*.so")
+    assert b".nv_fatbin" in extension.read_bytes()
