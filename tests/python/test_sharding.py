@@ -19,6 +19,7 @@ from torchrec.modules.mc_modules import (
     ManagedCollisionCollection,
     MCHManagedCollisionModule,
 )
+from torchrec.quant.embedding_modules import quant_prep_customize_row_alignment
 
 import shardwright
 from tests.python.models import (
@@ -79,6 +80,15 @@ def test_stored_types(dtype):
     expected = oracle.ebc(batch()).to_dict()
     for sharded, _ in (shardwright.shard_quant_model(model, 2, **types), shardwright.shard_quant_model(oracle, 2)):
         assert_close(sharded.ebc(batch()).to_dict(), expected)
+
+
+@pytest.mark.parametrize("alignment", [4, 128])
+def test_rows_that_torchrec_padded_otherwise(alignment):
+    model = Holder(ebc=Ranker().ebc)
+    types = {"per_table_weight_dtype": {"user": torch.quint4x2, "movie": torch.half}}
+    expected = quantized(model, **types).ebc(batch()).to_dict()
+    quant_prep_customize_row_alignment(model, [EmbeddingBagCollection], alignment)
+    assert_close(shardwright.shard_quant_model(quantized(model, **types))[0].ebc(batch()).to_dict(), expected)
 
 
 def test_columns_are_in_the_float_order_whatever_was_given():

@@ -15,7 +15,8 @@ from torchrec.quant import embedding_modules as quant
 from shardwright._config import Config
 from shardwright._data_types import stored_type
 from shardwright._errors import InvalidInputError
-from shardwright._torch.modules import POOLED, POSITION_WEIGHTED, SEQUENCE, ShardedCollection
+from shardwright._torch.modules import POOLED, POSITION_WEIGHTED, SEQUENCE, ShardedCollection, weight_name
+from shardwright._torch.weights import LazyState, RepaddedRows, Weights, prefix_of
 
 # Subclasses come before their bases.
 _KINDS = {
@@ -26,6 +27,8 @@ _KINDS = {
     quant.EmbeddingCollection: SEQUENCE,
     torchrec.EmbeddingCollection: SEQUENCE,
 }
+_ROW_ALIGNMENT = 16
+_ROW_BITS = {"INT8": (32, 8), "INT4": (32, 4), "INT2": (32, 2), "FP16": (0, 16), "FP32": (0, 32)}  # Header, and value.
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,24 @@ def find_collections(model: torch.nn.Module) -> list[Collection]:
     if not found:
         raise InvalidInputError(f"the {type(model).__name__} has no EmbeddingBagCollection or EmbeddingCollection")
     return list(found.values())
+
+
+def weights_of(state: LazyState, collections: list[Collection]) -> Weights:
+    """What a checkpoint holds of a state_dict: each collection once, with no kernels, and its rows padded as usual."""
+    state = state.without_kernels(collection.paths[0] for collection in collections)
+    tensors = state.without(f"{alias}." for collection in collections for alias in collection.paths[1:]).as_rows()
+    for collection in collections:
+        module, config = collection.module, collection.config
+        is_split = getattr(module, quant.MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS, False)
+        if is_split or getattr(module, "row_alignment", _ROW_ALIGNMENT) == _ROW_ALIGNMENT:
+            continue
+        for table in config["tables"]:
+            name = weight_name(prefix_of(config["path"]), config["kind"], table["name"])
+            if name in tensors:
+                header_bits, value_bits = _ROW_BITS[table["data_type"]]
+                units = -(-(header_bits + value_bits * table["embedding_dim"]) // (8 * _ROW_ALIGNMENT))
+                tensors[name] = RepaddedRows(tensors[name], (tensors[name].shape[0], units * _ROW_ALIGNMENT))
+    return Weights(tensors, "the state_dict")
 
 
 def _walk(module: torch.nn.Module, path: str) -> Iterator[tuple[str, torch.nn.Module, Config]]:

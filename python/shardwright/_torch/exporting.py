@@ -6,8 +6,8 @@ import torch
 
 from shardwright._config import Path
 from shardwright._describe import Options, describe
-from shardwright._torch.collections import find_collections
-from shardwright._torch.weights import LazyState, Weights, WrittenTable, write_checkpoint
+from shardwright._torch.collections import find_collections, weights_of
+from shardwright._torch.weights import LazyState, WrittenTable, write_checkpoint
 
 
 def export(
@@ -32,7 +32,5 @@ def export(
         **options: Those of `describe`. The types, traffic, constraints and topology are stored in the config.
     """
     config = describe(model, **options)
-    paths = [collection.paths for collection in find_collections(model)]
-    state = model.state_dict(destination=LazyState()).without_kernels(first for first, *_ in paths)
-    state = state.without(f"{alias}." for _, *aliases in paths for alias in aliases)
-    return write_checkpoint(config, Weights(state.as_rows(), "the state_dict"), path, split=split, max_error=max_error)
+    weights = weights_of(model.state_dict(destination=LazyState()), find_collections(model))
+    return write_checkpoint(config, weights, path, split=split, max_error=max_error)

@@ -32,6 +32,11 @@ _DTYPES = {
 _COUNT_LOCK = threading.Lock()
 
 
+def weight_name(prefix: str, kind: str, table: str) -> str:
+    """In a quantized module's state_dict."""
+    return f"{prefix}{'embeddings' if kind == SEQUENCE else 'embedding_bags'}.{table}.weight"
+
+
 def _on(device: torch.device, capsule: object) -> torch.Tensor:
     tensor = torch.from_dlpack(capsule)
     return tensor if tensor.device == device else tensor.to(device)
@@ -145,8 +150,8 @@ class ShardedCollection(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         if state:
             self._engine = self._part.load_anew(state)
         else:
-            holder = "embeddings" if self.module_config["kind"] == SEQUENCE else "embedding_bags"
-            missing_keys.extend(f"{prefix}{holder}.{table['name']}.weight" for table in self.module_config["tables"])
+            kind, tables = self.module_config["kind"], self.module_config["tables"]
+            missing_keys.extend(weight_name(prefix, kind, table["name"]) for table in tables)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy shares the tables, which are never written to."""

@@ -79,6 +79,6 @@ class Ranks:
     def _gather(self, own: object) -> list[Any]:
         if self._group is None:
             return [own]
-        each = [None] * self._group.size()
+        each: list[Any] = [None] * self._group.size()
         dist.all_gather_object(each, own, self._group)
         return each

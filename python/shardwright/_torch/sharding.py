@@ -14,7 +14,7 @@ from shardwright._data_types import output_type, state_stored_types
 from shardwright._describe import ModelOptions, Size, describe, override_topology
 from shardwright._errors import InvalidInputError
 from shardwright._plan import AnyPlan, Plan, as_plan
-from shardwright._torch.collections import find_collections
+from shardwright._torch.collections import find_collections, weights_of
 from shardwright._torch.module_part import ModulePart
 from shardwright._torch.modules import (
     SEQUENCE,
@@ -23,7 +23,7 @@ from shardwright._torch.modules import (
     ShardedEmbeddingCollection,
 )
 from shardwright._torch.ranks import Ranks
-from shardwright._torch.weights import LazyState, Weights, prefix_of
+from shardwright._torch.weights import LazyState, prefix_of
 
 
 def shard_quant_model(
@@ -108,7 +108,7 @@ def shard_quant_model(
         else:
             for collection in collections:
                 collection.module.state_dict(destination=state, prefix=prefix_of(collection.paths[0]))
-        weights = Weights(state.without_kernels(found.paths[0] for found in collections).as_rows(), "the state_dict")
+        weights = weights_of(state, collections)
     ranks.take_types_from_source(config)
     with ranks.agreeing():
         plan = _planning.plan(config) if supplied is None else _planning.check_plan(config, supplied)

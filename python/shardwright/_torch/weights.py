@@ -102,6 +102,18 @@ class ResidentRows:
         return torch.from_dlpack(self.engine.read_rows(self.name, begin, count))
 
 
+@dataclass(frozen=True)
+class RepaddedRows:
+    """Stored rows, with more or less padding."""
+
+    rows: Rows
+    shape: tuple[int, int]
+    dtype: torch.dtype = torch.uint8
+
+    def read(self, begin: int, count: int) -> torch.Tensor:
+        return torch.nn.functional.pad(self.rows.read(begin, count), (0, self.shape[1] - self.rows.shape[1]))
+
+
 class Weights:
     """What the extension reads from."""
 
