@@ -40,9 +40,17 @@ def write_batches(workload: Workload, batch_size: int, folder: Path) -> list[str
     return names
 
 
-def time_ours(shardwright: Shardwright, workload: Workload, batch_size: int, batches: list[str]) -> float:
+def write_config(workload: Workload, folder: Path) -> Path:
+    """Given the choice, our planner would replicate tables this small, and then no request would use the network."""
+    split = {"sharding_types": ["table_wise", "column_wise", "row_wise"]}
+    config = {"tables": [{**table, "constraints": split} for table in workload.tables]}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder / "config.json"
+
+
+def time_ours(shardwright: Shardwright, workload: Workload, config: Path, batch_size: int, batches: list[str]) -> float:
     report = shardwright(
-        *("bench", workload.config_file, "--weights", workload.weights_file, "--batch-size", batch_size),
+        *("bench", config, "--weights", workload.weights_file, "--batch-size", batch_size),
         *("--processes", "--world-size", WORLD_SIZE, "--threads", 1, "--json"),
         *("--warmup", WARMUP_CALLS, "--iterations", TIMED_CALLS),
         *(word for batch in batches for word in ("--input", batch)),
@@ -77,11 +85,12 @@ def main() -> None:
         theirs = []
         with tempfile.TemporaryDirectory() as scratch:
             batches = {size: write_batches(workload, size, Path(scratch)) for size in BATCH_SIZES}
+            config = write_config(workload, Path(scratch))
             os.sync()
             for _ in range(options.rounds):
                 theirs.append(time_torchrec(workload, batches, Path(scratch)))
                 for size in BATCH_SIZES:
-                    ours[size].append(time_ours(shardwright, workload, size, batches[size]))
+                    ours[size].append(time_ours(shardwright, workload, config, size, batches[size]))
         for size in BATCH_SIZES:
             rival = [times[size] for times in theirs]
             ratios = [a / b for a, b in zip(rival, ours[size], strict=True)]

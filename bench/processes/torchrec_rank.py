@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import statistics
 import sys
 import time
@@ -24,6 +25,7 @@ def main() -> None:
     module = job["config"]["modules"][0]
     keys = [table["name"] for table in module["tables"]]
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=WORLD_SIZE)
     # Without a plan it asks its own planner. Nothing is trained, so replicas need no gradient hooks.

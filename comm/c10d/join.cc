@@ -1,5 +1,7 @@
 #include "shardwright/comm/c10d/join.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <future>
@@ -101,6 +103,15 @@ std::shared_ptr<gloo::transport::Device> network_device(c10d::Store& store, cons
       others_are_remote ? store.get_to_str(kMasterAsSeenKey) : route.local);
 }
 
+// Gloo's I/O thread spins for as long as a caller holds a connection's lock. If it wakes and takes
+// that caller's core, a request stalls for a whole time slice: on two cores, 400 kB each way took
+// 3.9 ms, not 1.1. Threads under SCHED_BATCH do not preempt on waking, and Gloo's inherit it.
+void make_new_threads_patient() {
+  const sched_param none = {};
+  if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &none);
+}
+
+// On a thread of its own.
 std::shared_ptr<Communicator> join(const Rendezvous& at, milliseconds timeout) {
   const Deadline deadline = Deadline::clock::now() + timeout;
   Store store;
@@ -112,6 +123,7 @@ std::shared_ptr<Communicator> join(const Rendezvous& at, milliseconds timeout) {
   if (!is_loopback(route.remote)) store->set(kMasterAsSeenKey, route.remote);
   call_the_roll(*store, at, deadline);
 
+  make_new_threads_patient();
   const auto options = c10d::ProcessGroupGloo::Options::create(timeout);
   options->devices.push_back(network_device(*store, route));
   options->threads = 1;  // They run c10d's collectives, which the adapter does not use.
