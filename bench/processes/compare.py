@@ -58,7 +58,8 @@ def time_ours(shardwright: Shardwright, workload: Workload, config: Path, batch_
     return float(json.loads(report)["latency_us"]["p50"])
 
 
-def time_torchrec(workload: Workload, batches: dict[int, list[str]], folder: Path) -> dict[int, float]:
+def time_torchrec(workload: Workload, batches: dict[int, list[str]], folder: Path) -> dict[int, dict[str, float]]:
+    """Microseconds by batch size, then by form."""
     job = {"config": workload.config, "batches": batches, "warmup_calls": WARMUP_CALLS}
     (folder / "job.json").write_text(json.dumps(job))
     (folder / "store").unlink(missing_ok=True)
@@ -92,17 +93,18 @@ def main() -> None:
                 for size in BATCH_SIZES:
                     ours[size].append(time_ours(shardwright, workload, config, size, batches[size]))
         for size in BATCH_SIZES:
-            rival = [times[size] for times in theirs]
+            forms = {form: [times[size][form] for times in theirs] for form in theirs[0][size]}
+            form, rival = min(forms.items(), key=lambda entry: statistics.median(entry[1]))
             ratios = [a / b for a, b in zip(rival, ours[size], strict=True)]
             speedups.append(statistics.median(ratios))
             rows.append(
                 f"| {name} | {size} | {statistics.median(ours[size]):,.0f} | {statistics.median(rival):,.0f} "
-                f"| {speedups[-1]:.1f}x ({min(ratios):.1f} to {max(ratios):.1f}) |"
+                f"| {form} | {speedups[-1]:.1f}x ({min(ratios):.1f} to {max(ratios):.1f}) |"
             )
 
     print(f"TorchRec {version('torchrec')}. Medians and ranges of {options.rounds} rounds.\n")
-    print("| Workload | Batch on each rank | Shardwright (µs) | TorchRec (µs) | Speed-up (range) |")
-    print("|---|---|---|---|---|", *rows, sep="\n")
+    print("| Workload | Batch on each rank | Shardwright (µs) | TorchRec (µs) | Its faster form | Speed-up (range) |")
+    print("|---|---|---|---|---|---|", *rows, sep="\n")
     print(f"\nGeometric mean: **{statistics.geometric_mean(speedups):.1f}x**.")
 
 
