@@ -43,6 +43,8 @@ def compile_flags() -> dict[str, list[str]]:
         for flag, value in zip(arguments, arguments[1:], strict=False):
             if flag == "-isystem" and value.startswith("external/"):
                 flags += [flag, str(external / value)]
+            elif flag == "-isystem" and value.startswith("third_party/"):
+                flags += [flag, value]
         sources[arguments[arguments.index("-c") + 1]] = flags
     return sources
 

@@ -22,7 +22,7 @@ class Answerer {
   void clear() { jobs_.clear(); }
 
   // Queues the questions of a message, which it may write to. Throws if the message is not sound.
-  void add_message(int sender, MutableBytes message, MutableBytes answer);
+  void add_message(int sender, MutableBytes bytes, MutableBytes answer);
 
   // Queues this rank's legs of a batch that all ranks hold.
   void add_own_legs(const Piece& piece, const RankBuffers& answers);

@@ -23,6 +23,6 @@ uint64_t digest_weights(const WeightSource& source, std::span<const TableReader>
 
 // Of what a same_batch round computes: the asks, and the bags that they read. The order of keys and
 // the width of integers do not matter.
-uint64_t digest_request(const Routes& routes, const BoundBatch& batch);
+uint64_t digest_request(const Routes& routes, const BoundBatch& bound);
 
 }  // namespace shardwright

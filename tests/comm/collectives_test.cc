@@ -200,9 +200,10 @@ TEST_P(Collectives, EveryCollectivePacksStridedViewsAndWritesThemBack) {
 
 TEST_P(Collectives, InputsMayLieWhereOutputsGo) {
   run(3, [](TestRank& me) {
-    std::vector<Values> pieces;
-    for (int peer = 0; peer < 3; ++peer)
-      pieces.push_back(counting(1'000'000 * (10 * me.rank + peer), 200'000));
+    std::vector<Values> pieces(3);
+    for (int peer = 0; peer < 3; ++peer) {
+      pieces[peer] = counting(1'000'000 * (10 * me.rank + peer), 200'000);
+    }
     me->all_to_all(views_of<TensorView>(pieces), views_of<MutableTensorView>(pieces));
     for (int peer = 0; peer < 3; ++peer) {
       EXPECT_TRUE(pieces[peer] == counting(1'000'000 * (10 * peer + me.rank), 200'000));

@@ -46,9 +46,11 @@ class OnEachBackend : public testing::TestWithParam<Backend> {
   }
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
 #define ON_EACH_BACKEND(Suite)                                                          \
   using Suite = OnEachBackend;                                                          \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Backend::kThreads, Backend::kGloo), \
                            [](const auto& test) { return test.index == 0 ? "threads" : "gloo"; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace shardwright
