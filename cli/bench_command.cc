@@ -100,7 +100,9 @@ class BenchCommand final : public ServingCommand {
     const std::shared_ptr<Executor> executor = make_thread_pool(workload.options.runtime.threads);
     workload.options.runtime.executor = executor;
     const bool one_each =
-        batch_paths_.empty() || std::ranges::all_of(batch_paths_, Ranks::is_per_rank);
+        batch_paths_.empty() || std::ranges::any_of(batch_paths_, [&](const std::string& path) {
+          return ranks_.has_one_each(path, workload.options.topology.serving);
+        });
     std::vector<Batch> batches;
     ranks_.together("bench", [&] {
       if (ranks_.has_batch(workload.options.topology.serving, one_each))

@@ -6,7 +6,6 @@
 
 #include "shardwright/cli/shared_flags.h"
 #include "shardwright/comm/round.h"
-#include "shardwright/comm/together.h"
 #include "shardwright/core/limits.h"
 
 namespace shardwright::cli {
@@ -30,10 +29,17 @@ void Ranks::declare(FlagSet& flags) {
 
 bool Ranks::is_per_rank(const std::string& path) { return path.find(kRankMark) != path.npos; }
 
-std::string Ranks::own_path(std::string path) const {
-  while (is_per_rank(path))
-    path.replace(path.find(kRankMark), kRankMark.size(), std::to_string(rank()));
+std::string Ranks::path_of(std::string path, int rank) {
+  while (is_per_rank(path)) {
+    path.replace(path.find(kRankMark), kRankMark.size(), std::to_string(rank));
+  }
   return path;
+}
+
+bool Ranks::has_one_each(const std::string& input, Serving serving) const {
+  if (!in_group() || !is_per_rank(input)) return false;
+  if (serving != Serving::kFrontEnd) return true;
+  refuse("--input has {} in it, but under front_end serving only rank 0 has batches", kRankMark);
 }
 
 bool Ranks::has_batch(Serving serving, bool one_each, int holder) const {
@@ -42,8 +48,13 @@ bool Ranks::has_batch(Serving serving, bool one_each, int holder) const {
 }
 
 void Ranks::together(std::string_view operation, const std::function<void()>& work) const {
-  if (!in_group()) return work();
-  shardwright::together(*group.communicator, operation, [&](const GiveUpCheck&) { work(); });
+  together(operation, [&](const GiveUpCheck&) { work(); });
+}
+
+void Ranks::together(std::string_view operation,
+                     const std::function<void(const GiveUpCheck&)>& work) const {
+  if (!in_group()) return work([] {});
+  shardwright::together(*group.communicator, operation, work);
 }
 
 void Ranks::look_up(const ShardedModel& model, const std::function<void()>& work) const {

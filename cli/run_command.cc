@@ -68,7 +68,7 @@ class RunCommand final : public ServingCommand {
 
   int run() override {
     const Workload workload = open_workload();
-    const bool one_each = Ranks::is_per_rank(batch_path_);
+    const bool one_each = ranks_.has_one_each(batch_path_, workload.options.topology.serving);
     const bool has_batch = ranks_.has_batch(workload.options.topology.serving, one_each);
     const bool leads = ranks_.rank() == 0;
     std::optional<std::string> own_output;
@@ -79,10 +79,11 @@ class RunCommand final : public ServingCommand {
     Batch batch;
     // All that can be refused is, before the long load.
     ranks_.together("run", [&] {
-      if (ranks_.in_group() && one_each && !(output_ && Ranks::is_per_rank(*output_))) {
+      if (one_each && !(output_ && Ranks::is_per_rank(*output_))) {
         refuse("--input has {{rank}} in it, so -o is needed, with {{rank}} in it too");
       }
-      if (own_output) check_output(*own_output, workload);
+      if (output_) protect_own_inputs(workload);
+      if (own_output) const OutputFile writable(*own_output);
       if (has_batch) measure_batch(batch = read_batch(ranks_.own_path(batch_path_)));
       lay_out_outputs(workload.model, spec_, ScalarType::kFloat32);
     });
@@ -108,13 +109,16 @@ class RunCommand final : public ServingCommand {
   }
 
  private:
-  void check_output(const std::string& path, const Workload& workload) const {
-    shared_.protect_inputs(path,
-                           {inputs_.weights_path, inputs_.plan_path, ranks_.own_path(batch_path_)});
+  // From any rank's output, since the rank that writes a file may not be one that reads it.
+  void protect_own_inputs(const Workload& workload) const {
+    std::vector<std::optional<std::string>> inputs = {inputs_.weights_path, inputs_.plan_path,
+                                                      ranks_.own_path(batch_path_)};
     if (workload.file != nullptr) {
-      for (const auto& weights : workload.file->paths()) require_different_files(path, weights);
+      for (const auto& path : workload.file->paths()) inputs.emplace_back(path);
     }
-    const OutputFile writable(path);
+    for (int rank = 0; rank < (Ranks::is_per_rank(*output_) ? ranks_.world_size() : 1); ++rank) {
+      shared_.protect_inputs(Ranks::path_of(*output_, rank), inputs);
+    }
   }
 
   static OutputGroup parse_group(const std::string& text) {

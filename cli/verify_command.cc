@@ -31,7 +31,11 @@ class VerifyCommand final : public ServingCommand {
     // Only a rank that has the weights can compare.
     const int holder = ranks_.group.source_rank.value_or(0);
     const bool one_each =
-        !ranks_.group.source_rank && (!batch_path_ || Ranks::is_per_rank(*batch_path_));
+        batch_path_ ? ranks_.has_one_each(*batch_path_, serving) : !ranks_.group.source_rank;
+    if (one_each && ranks_.group.source_rank) {
+      refuse(
+          "--input has {{rank}} in it, but with --source-rank only that rank can verify a batch");
+    }
     const bool has_batch = ranks_.has_batch(serving, one_each, holder);
     const bool leads = ranks_.rank() == holder;
     Batch batch;
@@ -57,11 +61,15 @@ class VerifyCommand final : public ServingCommand {
     const std::vector<bool> reordered =
         in_id_order ? std::vector<bool>() : reordered_tables(workload.model, sharded.plan);
     Comparison own;
-    ranks_.together("verify", [&] {
+    ranks_.together("verify", [&](const GiveUpCheck& check) {
       if (!has_batch || !ranks_.group.reads_weights()) return;
-      ProgressLine progress("Comparing");
+      ProgressLine line("Comparing");
+      const auto progress = [&, show = line.callback()](int64_t done, int64_t total) {
+        check();
+        if (leads && show) show(done, total);
+      };
       own = compare_with_reference(workload.model, *workload.weights, batch, outputs.named(),
-                                   leads ? progress.callback() : nullptr, reordered);
+                                   progress, reordered);
     });
     const Comparison comparison = add_up(own);
     const bool passed = comparison.not_identical == 0 && comparison.out_of_bound == 0;

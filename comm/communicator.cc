@@ -1,6 +1,7 @@
 #include "shardwright/comm/communicator.h"
 
 #include <algorithm>
+#include <future>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -186,7 +187,8 @@ DeviceId Communicator::connect_gpu(std::optional<int> index) {
     send.emplace_back(memory.get() + peer, 1);
     receive.emplace_back(memory.get() + ranks + peer, 1);
   }
-  round.exchange("greeting", send, receive, gpu);
+  // This starts NCCL. If that fails, c10d leaves NCCL unusable on the thread that tried.
+  std::async(std::launch::async, [&] { round.exchange("greeting", send, receive, gpu); }).get();
   is_gpu_connected_ = true;
   return gpu;
 }

@@ -98,7 +98,8 @@ class C10dTransport final : public Transport {
     // Dropping a Gloo work withdraws its buffer, so none is written after a throw.
     std::vector<std::pair<int, c10::intrusive_ptr<c10d::Work>>> works;
     // NCCL would run a lone send to its end before it starts the next call, and deadlock.
-    const bool as_one = backend_->supportsCoalescing();
+    // Asking supportsCoalescing() would not do: c10d's debugging wrapper says no, yet coalesces.
+    const bool as_one = device_.type == DeviceType::kCuda;
     bool started = false;
     const auto start = [&](int peer, Bytes bytes, auto operation) {
       if (bytes.empty()) return;

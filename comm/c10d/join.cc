@@ -26,6 +26,7 @@ namespace {
 using std::chrono::milliseconds;
 using Store = c10::intrusive_ptr<c10d::Store>;
 
+constexpr const char* kFormedKey = "shardwright/formed";
 constexpr const char* kMasterAsSeenKey = "master_as_seen";
 
 Store open_store(const Rendezvous& at, bool is_server, milliseconds timeout) {
@@ -40,6 +41,22 @@ Store open_store(const Rendezvous& at, bool is_server, milliseconds timeout) {
     options.masterListenFd = listen_on(host, at.master_port).socket;
   }
   return c10::make_intrusive<c10d::TCPStore>(host, options);
+}
+
+// After a failure, the old group's store answers until rank 0 has dropped that group.
+Store reach_new_store(const Rendezvous& at, milliseconds timeout, Deadline deadline) {
+  for (;; std::this_thread::sleep_for(milliseconds(50))) {
+    try {
+      Store store = open_store(at, false, timeout);
+      if (at.launcher_hosts_store || !store->check({kFormedKey})) return store;
+    } catch (const c10::DistError&) {  // It may have been the old one, closing.
+      if (Deadline::clock::now() >= deadline) throw;
+    }
+    if (Deadline::clock::now() >= deadline) {
+      fail(ErrorKind::kUnavailable, "rank 0 is still in an earlier group");
+    }
+    wait_for_listener(at.master_address, at.master_port, deadline);
+  }
 }
 
 // A launcher's store outlives groups, so each join has keys of its own.
@@ -111,6 +128,18 @@ void make_new_threads_patient() {
   if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &none);
 }
 
+// Closing NCCL in good order waits for the other ranks of the host, however long they take.
+std::shared_ptr<Transport> dropped_within(milliseconds timeout, std::shared_ptr<Transport> owner) {
+  Transport* const transport = owner.get();
+  return {transport, [timeout, owner = std::move(owner)](Transport*) mutable {
+            std::packaged_task drop([last = std::move(owner)]() mutable { last.reset(); });
+            const std::future<void> dropped = drop.get_future();
+            std::thread dropper(std::move(drop));
+            dropped.wait_for(timeout) == std::future_status::ready ? dropper.join()
+                                                                   : dropper.detach();
+          }};
+}
+
 // On a thread of its own.
 std::shared_ptr<Communicator> join(const Rendezvous& at, milliseconds timeout) {
   const Deadline deadline = Deadline::clock::now() + timeout;
@@ -118,8 +147,8 @@ std::shared_ptr<Communicator> join(const Rendezvous& at, milliseconds timeout) {
   if (at.rank == 0 && !at.launcher_hosts_store) store = open_store(at, true, timeout);
   // The store's client would retry for twice the timeout, and log each try with a backtrace.
   const Route route = wait_for_listener(at.master_address, at.master_port, deadline);
-  if (!store) store = open_store(at, false, timeout);
-  store = keys_of_this_join(store, at);
+  const Store master = store ? store : reach_new_store(at, timeout, deadline);
+  store = keys_of_this_join(master, at);
   if (!is_loopback(route.remote)) store->set(kMasterAsSeenKey, route.remote);
   call_the_roll(*store, at, deadline);
 
@@ -129,9 +158,11 @@ std::shared_ptr<Communicator> join(const Rendezvous& at, milliseconds timeout) {
   options->threads = 1;  // They run c10d's collectives, which the adapter does not use.
   const auto gloo =
       c10::make_intrusive<c10d::ProcessGroupGloo>(store, at.rank, at.world_size, options);
+  if (at.rank == 0) master->set(kFormedKey, "1");
   const auto make_cuda = [store, at, timeout](std::optional<int> named) {
     const int gpu = named.value_or(at.local_rank);
-    return make_transport(make_nccl_backend(store, at, gpu, timeout), {DeviceType::kCuda, gpu});
+    return dropped_within(timeout, make_transport(make_nccl_backend(store, at, gpu, timeout),
+                                                  {DeviceType::kCuda, gpu}));
   };
   auto communicator = std::make_shared<Communicator>(
       Backends{.cpu = make_transport(gloo), .make_cuda = make_cuda}, timeout);

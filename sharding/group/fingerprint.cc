@@ -79,9 +79,14 @@ uint64_t digest_request(const Routes& routes, const BoundBatch& bound) {
     if (demand.needs_weights) weighted[demand.feature] = true;
   }
   const Batch& batch = bound.batch();
+  digest.add(bound.samples());
   for (size_t f = 0; f < features.size(); ++f) {
     const KeyRange& range = bound.range_of(f);
     digest.add(range.bags);
+    if (bound.is_expanded(f)) {
+      for_each_index(batch.inverse_indices->row(static_cast<int64_t>(bound.key_of(f))),
+                     [&](int64_t bag) { digest.add(bag); });
+    }
     BagLengths(batch).visit([&](const auto& length_of) {
       for (int64_t bag = 0; bag < range.bags; ++bag) digest.add(length_of(range.first_bag + bag));
     });

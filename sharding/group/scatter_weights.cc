@@ -87,6 +87,7 @@ class Scatter {
       }
     }
     send_step();
+    round_.confer(Note{}, failure_);
   }
 
  private:
@@ -156,6 +157,7 @@ class Scatter {
     const size_t ranks = message_bytes_.size();
     const bool is_source = rank == source_;
     round_.confer(Note{}, complaint_of([&] {
+                    if (failure_) std::rethrow_exception(failure_);
                     messages_.lay_out(ranks, [&](size_t r) {
                       return is_source || r == static_cast<size_t>(rank) ? message_bytes_[r] : 0;
                     });
@@ -169,6 +171,14 @@ class Scatter {
     if (is_source) send[rank] = receive[rank] = {};
     round_.exchange("weights", send, receive);
 
+    failure_ = complaint_of([&] { unpack(); });
+    step_.clear();
+    step_bytes_ = 0;
+    std::ranges::fill(message_bytes_, 0);
+  }
+
+  void unpack() {
+    const int rank = communicator_.rank();
     for (const Parcel& parcel : step_) {
       for (const Delivery& to : parcel.deliveries) {
         if (is_in_place(*to.shard) || to.shard->shard.rank != rank) continue;
@@ -177,9 +187,6 @@ class Scatter {
       }
       if (parcel.cargo == Cargo::kRows) progress_.add(parcel.count);
     }
-    step_.clear();
-    step_bytes_ = 0;
-    std::ranges::fill(message_bytes_, 0);
   }
 
   Communicator& communicator_;
@@ -194,6 +201,7 @@ class Scatter {
   int64_t step_bytes_ = 0;
   std::vector<int64_t> message_bytes_;  // By rank.
   RankBuffers messages_;
+  std::exception_ptr failure_;  // After the last exchange. The next header reports it.
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <functional>
+#include <thread>
 #include <vector>
 
 #include "shardwright/comm/c10d/join.h"
@@ -57,6 +58,16 @@ TEST(Join, NamesTheRanksThatNeverCame) {
   fork_ranks(4, [](const Rendezvous& at) {
     if (at.rank % 2 == 1) return;
     EXPECT_MENTIONS(timely_outage([&] { join_group(at, kTimeout); }), "ranks 1, 3 had not joined");
+  });
+}
+
+TEST(Join, WaitsForRankZeroToDropAnEarlierGroup) {
+  fork_ranks(2, [](Rendezvous at) {
+    std::shared_ptr<Communicator> group = join_group(at);
+    if (at.rank == 0) std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    group.reset();
+    at.listening_socket.reset();
+    EXPECT_EQ(join_group(at)->world_size(), 2);
   });
 }
 

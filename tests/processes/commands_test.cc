@@ -91,6 +91,17 @@ TEST_F(Processes, ABadBatchGivesOneMessageAndNoFiles) {
   EXPECT_EQ(folder.entries(), files);
 }
 
+TEST_F(Processes, NoRankOverwritesWhatAnotherReads) {
+  folder.write("m.safetensors.index.json",
+               R"({"weight_map": {"ebc.embedding_bags.t.weight": "weights"}})");
+  const std::string weights = contents_of(folder / "weights");
+  const CommandResult result = run_shardwright(
+      command("run") + Arguments{"--weights", folder / "m.safetensors.index.json", "--source-rank",
+                                 "1", "--input", folder / "batch0", "-o", folder / "weights"});
+  EXPECT_EQ(result.exit_code, 2) << result.err;
+  EXPECT_TRUE(contents_of(folder / "weights") == weights);
+}
+
 TEST_F(Processes, FlagsThatCannotWorkAreRefused) {
   const auto expect = [](const Arguments& arguments, const std::string& message) {
     const CommandResult result = run_shardwright(arguments);
@@ -98,6 +109,11 @@ TEST_F(Processes, FlagsThatCannotWorkAreRefused) {
     EXPECT_MENTIONS(result.err, message);
   };
   expect({"bench", folder / "config", "--source-rank", "0"}, "--source-rank needs --processes");
+  const Arguments one_each = {"--input", folder / "batch{rank}"};
+  expect(command("bench") + one_each + Arguments{"--serving", "front_end"},
+         "only rank 0 has batches");
+  expect(command("verify") + one_each + Arguments{"--source-rank", "0"},
+         "only that rank can verify");
   expect(command("bench") + Arguments{"--timeout", "0"}, "between 1 ms and a week");
   expect(command("bench") + Arguments{"--world-size", "1000"}, "at most 256 ranks");
   expect(command("run") + Arguments{"--input", folder / "batch{rank}", "-o", folder / "out"},

@@ -110,6 +110,17 @@ TEST_P(Loading, ABadRowOnOneRankFailsAll) {
   });
 }
 
+TEST_P(Loading, AProgressCallbackThatThrowsCancelsItOnAll) {
+  run(3, [](TestRank& me) {
+    SmallModel small(me);
+    if (me.rank == 2)
+      small.options.runtime.load_progress = [](int64_t, int64_t) { refuse("cancelled"); };
+    EXPECT_MENTIONS(refusal([&] { small.load(); }), "cancelled");
+    small.options.runtime.group.source_rank = 0;
+    EXPECT_MENTIONS(refusal([&] { small.load(); }), "cancelled");
+  });
+}
+
 TEST_P(Loading, TheStoredDigestTellsCheckpointsApartByAnyRow) {
   const ScratchFolder folder;
   SmallModel made({});

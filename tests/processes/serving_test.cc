@@ -1,5 +1,6 @@
 // What a request costs, and what becomes of it when something is wrong.
 
+#include <algorithm>
 #include <thread>
 
 #include "shardwright/tests/processes/small_model.h"
@@ -124,6 +125,11 @@ TEST_P(ThreeRanks, ASharedBatchThatIsBadOrNotSharedFailsOnAll) {
                     "id 90 is outside");
     EXPECT_MENTIONS(refusal([&] { model.forward(SmallModel::batch({{me.rank / 2}})); }),
                     "ranks 0 and 2 have different batches");
+    Batch shared = SmallModel::batch({{1}, {2}});
+    const Tensor order = Tensor::matrix(ScalarType::kInt64, 4, 3);
+    std::fill_n(order.view.as<int64_t>(), 12, me.rank / 2);
+    shared.inverse_indices = order.view;
+    EXPECT_MENTIONS(refusal([&] { model.forward(shared); }), "different batches");
     small.expect_right(model, SmallModel::batch({{1, 50}, {}}));
   });
 }
