@@ -21,16 +21,6 @@ void check_view(const TensorView& view) {
   }
 }
 
-// Whether two elements could share an address, as in an expanded tensor.
-bool folds_onto_itself(const TensorView& view) {
-  if (view.size() <= 1) return false;
-  if (view.rows() == 1) return view.strides[1] == 0;
-  if (view.columns() == 1) return view.strides[0] == 0;
-  const int inner = view.strides[0] < view.strides[1] ? 0 : 1;
-  return view.strides[inner] == 0 ||
-         view.strides[1 - inner] <= view.strides[inner] * (view.sizes[inner] - 1);
-}
-
 std::string describe(DeviceId device) {
   return device.type == DeviceType::kCpu ? "cpu" : fmt::format("{}:{}", device.type, device.index);
 }
@@ -96,7 +86,7 @@ Packing::Packing(const Communicator& communicator, std::span<const TensorView> s
   for (size_t i = 0; i < receive.size(); ++i) {
     const MutableTensorView& output = receive[i];
     if (output.size() == 0 || stays_put(i)) continue;
-    if (folds_onto_itself(output)) {
+    if (overlaps_itself(output)) {
       refuse("an output of {} with strides [{}, {}] overlaps itself", describe_tensor(output),
              output.strides[0], output.strides[1]);
     }

@@ -1,5 +1,6 @@
 #include "shardwright/core/tensor_view.h"
 
+#include <cstdlib>
 #include <cstring>
 
 #include <fmt/ranges.h>
@@ -19,6 +20,17 @@ Tensor Tensor::matrix(ScalarType type, int64_t rows, int64_t columns) {
   Memory memory =
       host_device().allocate(saturating_mul(saturating_mul(rows, columns), element_bytes(type)));
   return {MutableTensorView::matrix(memory.get(), type, rows, columns), std::move(memory)};
+}
+
+bool overlaps_itself(const TensorView& view) {
+  int64_t reach = 1;
+  const size_t inner = std::abs(view.strides[0]) < std::abs(view.strides[1]) ? 0 : 1;
+  for (const size_t dim : {inner, 1 - inner}) {
+    if (view.sizes[dim] <= 1) continue;
+    if (std::abs(view.strides[dim]) < reach) return view.size() > 0;
+    reach += (view.sizes[dim] - 1) * std::abs(view.strides[dim]);
+  }
+  return false;
 }
 
 float float_at(const TensorView& view, int64_t row, int64_t column) {

@@ -125,6 +125,9 @@ struct Tensor {
   static Tensor matrix(ScalarType type, int64_t rows, int64_t columns);
 };
 
+// Whether two elements could be the same memory, as in an expanded tensor.
+bool overlaps_itself(const TensorView& view);
+
 // The rest needs host memory.
 
 // An element of an int32 or int64 view.

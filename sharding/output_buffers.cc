@@ -1,24 +1,11 @@
 #include "shardwright/sharding/output_buffers.h"
 
-#include <cstdlib>
 #include <string>
 
 #include "shardwright/core/error.h"
 
 namespace shardwright {
 namespace {
-
-// Whether two elements of the matrix could be the same memory.
-bool overlaps_itself(const MutableTensorView& view) {
-  int64_t reach = 1;
-  const size_t inner = std::abs(view.strides[0]) < std::abs(view.strides[1]) ? 0 : 1;
-  for (const size_t dim : {inner, 1 - inner}) {
-    if (view.sizes[dim] <= 1) continue;
-    if (std::abs(view.strides[dim]) < reach) return view.size() > 0;
-    reach += (view.sizes[dim] - 1) * std::abs(view.strides[dim]);
-  }
-  return false;
-}
 
 std::string describe(DeviceId device) {
   return device.type == DeviceType::kCpu ? "cpu" : "cuda:" + std::to_string(device.index);
