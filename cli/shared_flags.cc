@@ -5,6 +5,7 @@
 #include "shardwright/core/limits.h"
 #include "shardwright/formats/output_file.h"
 #include "shardwright/formats/plan_json.h"
+#include "shardwright/formats/safetensors.h"
 #include "shardwright/formats/sizes.h"
 #include "shardwright/formats/topology_json.h"
 #include "shardwright/planner/planner.h"
@@ -107,6 +108,9 @@ Topology SharedFlags::planning_topology(const Config& config) const {
 void SharedFlags::protect_inputs(const std::string& output,
                                  std::vector<std::optional<std::string>> inputs) const {
   inputs.insert(inputs.end(), {config_path, topology_path, pin_path});
+  if (is_safetensors(config_path)) {
+    for (const auto& path : SafetensorsFile(config_path).paths()) inputs.emplace_back(path);
+  }
   for (const std::optional<std::string>& input : inputs) {
     if (input) require_different_files(output, *input);
   }

@@ -9,5 +9,6 @@ sw_library(
         "//core",
         "@fmt",
         "@nlohmann_json",
+        "@xxhash",
     ],
 )

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -20,16 +21,17 @@
 
 namespace shardwright {
 
-// Where quantize_checkpoint() stores a digest of the tables that it wrote.
-inline constexpr const char* kDigestMetadataKey = "shardwright.digest";
+class ChecksumBuilder;
+class ChecksumVerifier;
 
 // Whether `path` is for SafetensorsFile to open: a regular file that starts as safetensors does,
 // even if it is truncated, or an index. Never reads from a pipe.
 bool is_safetensors(const std::filesystem::path& path);
 
 // One safetensors file, or all that a "<name>.safetensors.index.json" lists. The constructor reads
-// and checks the headers, and nothing else. A file that is broken, or that changes later, is
-// kInvalidInput. Every method may be called from several threads at once.
+// and checks the headers, and nothing else. If a file has checksums, every read is verified. A file
+// that is broken, or that changes later, is kInvalidInput. Every method may be called from several
+// threads at once.
 class SafetensorsFile : public WeightSource {
  public:
   explicit SafetensorsFile(const std::filesystem::path& path);
@@ -39,12 +41,14 @@ class SafetensorsFile : public WeightSource {
   std::optional<TensorInfo> find(const std::string& name) const override;
   void read_rows(const std::string& name, int64_t begin, int64_t count,
                  std::byte* out) const override;
+  // Of the stored checksums. Empty unless every tensor has them.
   std::string content_digest() const override;
 
+  // Without the checksums.
   const Metadata& metadata() const { return metadata_; }
   // In the order of their bytes, as names() is.
   const std::vector<TensorSpec>& tensors() const { return tensors_; }
-  // The files that hold the tensors.
+  // Every file that is read, an index included.
   std::vector<std::filesystem::path> paths() const;
 
   // These refuse a name that the file lacks.
@@ -63,11 +67,16 @@ class SafetensorsFile : public WeightSource {
 
   void add_file(const std::filesystem::path& path);
   void add_indexed_files(const std::filesystem::path& index);
+  void require_one_version() const;
+  // Null if the tensor has no checksums.
+  const ChecksumVerifier* verifier_of(const Location& location) const;
   const Location& locate(const std::string& name) const;
 
   std::string origin_;
+  std::filesystem::path index_;  // Empty for a single file.
   Metadata metadata_;
   std::vector<InputFile> files_;
+  std::vector<std::shared_ptr<const ChecksumVerifier>> verifiers_;  // By file. Null for none.
   std::vector<TensorSpec> tensors_;
   std::unordered_map<std::string, Location> locations_;
 };
@@ -76,8 +85,13 @@ class SafetensorsFile : public WeightSource {
 // appears at commit(), as for OutputFile. Wider types come first in it, so that each is aligned.
 class SafetensorsWriter {
  public:
+  enum class Checksums { kNone, kStored };
+
   SafetensorsWriter(const std::filesystem::path& path, std::vector<TensorSpec> tensors,
-                    const Metadata& metadata = {});
+                    const Metadata& metadata = {}, Checksums checksums = Checksums::kNone);
+  SafetensorsWriter(const SafetensorsWriter&) = delete;
+  SafetensorsWriter& operator=(const SafetensorsWriter&) = delete;
+  ~SafetensorsWriter();
 
   // Writes each byte of a tensor once, through one of these. `offset` counts from the tensor's
   // first byte. Only write_at() may be called from several threads at once.
@@ -88,25 +102,24 @@ class SafetensorsWriter {
   // All of it, from the tensor of that name in `source`.
   void copy_from(const SafetensorsFile& source, const std::string& name);
 
-  // For a value that is only known at the end. It must take as many bytes as the one it replaces.
-  void replace_metadata(const std::string& key, std::string value);
-
   // Throws if a tensor is incomplete.
   void commit();
 
  private:
   struct Slot {
+    size_t tensor = 0;
     int64_t offset = 0;
     int64_t size_bytes = 0;
     std::atomic<int64_t> written_bytes = 0;
   };
 
   Slot& slot_of(const std::string& name);
+  std::string format_header();
 
   OutputFile file_;
   std::vector<TensorSpec> tensors_;
   Metadata metadata_;
-  size_t header_bytes_ = 0;
+  std::unique_ptr<ChecksumBuilder> checksums_;  // Null for none.
   std::unordered_map<std::string, Slot> slots_;
 };
 

@@ -2,7 +2,9 @@
 #include <map>
 
 #include "shardwright/core/arithmetic.h"
+#include "shardwright/core/digest.h"
 #include "shardwright/core/error.h"
+#include "shardwright/formats/checksum_verifier.h"
 #include "shardwright/formats/json.h"
 #include "shardwright/formats/safetensors.h"
 
@@ -24,19 +26,30 @@ bool is_safetensors(const std::filesystem::path& path) {
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
     : origin_(printable(path.native())) {
   if (is_index(path)) {
+    index_ = path;
     add_indexed_files(path);
+    require_one_version();
   } else {
     add_file(path);
   }
 }
 
 std::string SafetensorsFile::content_digest() const {
-  const auto entry = metadata_.find(kDigestMetadataKey);
-  return entry == metadata_.end() ? "" : entry->second;
+  uint64_t sum = 0;  // So that it does not matter how tensors are ordered, or spread over files.
+  for (const auto& [name, location] : locations_) {
+    const ChecksumVerifier* verifier = verifier_of(location);
+    if (verifier == nullptr) return {};
+    sum += Digest().add(name).add(std::as_bytes(verifier->checksums_of(name))).value();
+  }
+  return std::to_string(sum);
 }
 
 void SafetensorsFile::add_file(const std::filesystem::path& path) {
   SafetensorsHeader header = read_safetensors_header(files_.emplace_back(path));
+  const auto checksums = header.metadata.extract(kChecksumsMetadataKey);
+  verifiers_.push_back(
+      checksums ? std::make_shared<ChecksumVerifier>(checksums.mapped(), header.metadata, path)
+                : nullptr);
   metadata_.merge(header.metadata);  // The first file's value stays.
   int64_t offset = header.data_offset;
   for (TensorSpec& tensor : header.tensors) {
@@ -70,6 +83,28 @@ void SafetensorsFile::add_indexed_files(const std::filesystem::path& index) {
   }
 }
 
+// Files that were cut from one checkpoint each carry all of its checksums, and so show if only some
+// of them have been replaced.
+void SafetensorsFile::require_one_version() const {
+  for (const TensorSpec& tensor : tensors_) {
+    const Location& location = locate(tensor.name);
+    const ChecksumVerifier* own = verifier_of(location);
+    for (size_t f = 0; own != nullptr && f < files_.size(); ++f) {
+      const ChecksumVerifier* other = verifiers_[f].get();
+      if (other == nullptr || !other->covers(tensor.name)) continue;
+      if (std::ranges::equal(own->checksums_of(tensor.name), other->checksums_of(tensor.name))) continue;
+      refuse("{}: {} and {} are parts of different checkpoints, whose tensor {} differs; copy all the files again",
+             origin_, in_quotes(files_[location.file].path().native()),
+             in_quotes(files_[f].path().native()), in_quotes(tensor.name));
+    }
+  }
+}
+
+const ChecksumVerifier* SafetensorsFile::verifier_of(const Location& location) const {
+  const ChecksumVerifier* verifier = verifiers_[location.file].get();
+  return verifier != nullptr && verifier->covers(tensors_[location.tensor].name) ? verifier : nullptr;
+}
+
 const SafetensorsFile::Location& SafetensorsFile::locate(const std::string& name) const {
   const auto found = locations_.find(name);
   if (found == locations_.end()) refuse("{} has no tensor {}", origin_, in_quotes(name));
@@ -85,6 +120,7 @@ std::vector<std::string> SafetensorsFile::names() const {
 std::vector<std::filesystem::path> SafetensorsFile::paths() const {
   std::vector<std::filesystem::path> paths(files_.size());
   std::ranges::transform(files_, paths.begin(), &InputFile::path);
+  if (!index_.empty()) paths.push_back(index_);
   return paths;
 }
 
@@ -97,13 +133,11 @@ std::optional<TensorInfo> SafetensorsFile::find(const std::string& name) const {
 void SafetensorsFile::read_rows(const std::string& name, int64_t begin, int64_t count,
                                 std::byte* out) const {
   const TensorSpec& tensor = spec(name);
-  const int64_t rows = tensor.shape.empty() ? 1 : tensor.shape[0];
-  if (begin < 0 || count < 0 || count > rows - begin) {
+  if (begin < 0 || count < 0 || count > tensor.rows() - begin) {
     fail(ErrorKind::kInternal, "{}: cannot read {} from row {} of {}, which is {}", origin_,
          counted(count, "row"), begin, in_quotes(name), tensor.describe());
   }
-  if (count == 0) return;
-  const int64_t row_bytes = tensor.size_bytes / rows;
+  const int64_t row_bytes = tensor.row_bytes();
   read_bytes(name, begin * row_bytes, {out, static_cast<size_t>(count * row_bytes)});
 }
 
@@ -115,7 +149,12 @@ void SafetensorsFile::read_bytes(const std::string& name, int64_t offset,
     fail(ErrorKind::kInternal, "{}: cannot read {} bytes from byte {} of {}, which has {}", origin_,
          out.size(), offset, in_quotes(name), size_bytes);
   }
-  files_[location.file].read_at(location.offset + offset, out);
+  const auto read = [&](int64_t from, std::span<std::byte> to) {
+    files_[location.file].read_at(location.offset + from, to);
+  };
+  const ChecksumVerifier* verifier = verifier_of(location);
+  if (verifier == nullptr) return read(offset, out);
+  verifier->read(tensors_[location.tensor], read, offset, out);
 }
 
 Tensor SafetensorsFile::read_tensor(const std::string& name) const {

@@ -28,6 +28,9 @@ struct TensorSpec {
   static TensorSpec of(std::string name, const TensorView& view);
 
   ScalarType type() const;
+  // Entries of the first dimension. A scalar is one row.
+  int64_t rows() const { return shape.empty() ? 1 : shape[0]; }
+  int64_t row_bytes() const { return rows() == 0 ? 0 : size_bytes / rows(); }
   // "fp32 [3, 16]", or "BOOL [3]" for a type that is kOther.
   std::string describe() const;
 

@@ -2,6 +2,7 @@
 
 #include "shardwright/core/arithmetic.h"
 #include "shardwright/core/error.h"
+#include "shardwright/formats/checksum_builder.h"
 #include "shardwright/formats/safetensors.h"
 
 namespace shardwright {
@@ -12,25 +13,31 @@ constexpr int64_t kChunkBytes = int64_t{4} << 20;
 }  // namespace
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
-                                     std::vector<TensorSpec> tensors, const Metadata& metadata)
+                                     std::vector<TensorSpec> tensors, const Metadata& metadata, Checksums checksums)
     : file_(path), tensors_(std::move(tensors)), metadata_(metadata) {
   std::ranges::stable_sort(tensors_, std::greater(),
                            [](const TensorSpec& tensor) { return dtype_bits(tensor.dtype); });
-  const std::string header = format_safetensors_header(tensors_, metadata_);
-  header_bytes_ = header.size();
-  int64_t offset = std::ssize(header);
+  if (checksums == Checksums::kStored) checksums_ = std::make_unique<ChecksumBuilder>(tensors_);
+  int64_t offset = std::ssize(format_header());
   for (const TensorSpec& tensor : tensors_) {
     const auto [entry, is_new] = slots_.try_emplace(tensor.name);
     if (!is_new) {
       refuse("{} would hold two tensors called {}", in_quotes(path.native()),
              in_quotes(tensor.name));
     }
+    entry->second.tensor = slots_.size() - 1;
     entry->second.offset = offset;
     entry->second.size_bytes = tensor.size_bytes;
     offset = saturating_add(offset, tensor.size_bytes);
   }
   file_.reserve(offset);
-  file_.write(header);
+}
+
+SafetensorsWriter::~SafetensorsWriter() = default;
+
+std::string SafetensorsWriter::format_header() {
+  if (checksums_) metadata_[kChecksumsMetadataKey] = checksums_->format(metadata_);
+  return format_safetensors_header(tensors_, metadata_);
 }
 
 SafetensorsWriter::Slot& SafetensorsWriter::slot_of(const std::string& name) {
@@ -48,6 +55,7 @@ void SafetensorsWriter::write_at(const std::string& name, int64_t offset,
     fail(ErrorKind::kInternal, "cannot write {} bytes at byte {} of tensor {}, which has {}",
          bytes.size(), offset, in_quotes(name), slot.size_bytes);
   }
+  if (checksums_) checksums_->add(slot.tensor, offset, bytes);
   file_.write_at(slot.offset + offset, bytes);
   slot.written_bytes += std::ssize(bytes);
 }
@@ -82,21 +90,13 @@ void SafetensorsWriter::copy_from(const SafetensorsFile& source, const std::stri
   }
 }
 
-void SafetensorsWriter::replace_metadata(const std::string& key, std::string value) {
-  metadata_[key] = std::move(value);
-  const std::string header = format_safetensors_header(tensors_, metadata_);
-  if (header.size() != header_bytes_) {
-    fail(ErrorKind::kInternal, "metadata {} would change the header's size", in_quotes(key));
-  }
-  file_.write_at(0, std::as_bytes(std::span(header)));
-}
-
 void SafetensorsWriter::commit() {
   for (const auto& [name, slot] : slots_) {
     if (slot.written_bytes == slot.size_bytes) continue;
     fail(ErrorKind::kInternal, "tensor {} has {} bytes, but {} were written", in_quotes(name),
          slot.size_bytes, slot.written_bytes.load());
   }
+  file_.write(format_header());
   file_.commit();
 }
 

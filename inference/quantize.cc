@@ -1,14 +1,10 @@
 #include "shardwright/inference/quantize.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 #include <map>
 #include <unordered_set>
 
-#include <fmt/format.h>
-
-#include "shardwright/core/digest.h"
 #include "shardwright/core/footprint.h"
 #include "shardwright/formats/config_json.h"
 #include "shardwright/formats/safetensors.h"
@@ -56,22 +52,6 @@ void write_part(const RowPart& part, const TensorView& rows, int64_t first_row,
           .slice_columns(0, part.bytes));
   writer.write_at(part.name, first_row * part.padded_bytes, bytes);
 }
-
-// Rows are digested one by one and added up, so that chunks and their order do not matter.
-uint64_t digest_rows(const TableChunk& chunk, const TableConfig& table, const TensorView& rows) {
-  const auto bytes = static_cast<size_t>(row_bytes(table.type(), table.embedding_dim));
-  uint64_t sum = 0;
-  for (int64_t row = 0; row < rows.rows(); ++row) {
-    sum += Digest()
-               .add(chunk.table)
-               .add(chunk.first_row + row)
-               .add(std::span(rows.at(row), bytes))
-               .value();
-  }
-  return sum;
-}
-
-std::string format_digest(uint64_t digest) { return fmt::format("{:016x}", digest); }
 
 std::string remapping_name(TableRef table) {
   return table_prefixes(table).front() + kRemappingSuffix;
@@ -130,14 +110,10 @@ class Quantizer {
   QuantizeReport write(const std::filesystem::path& output) && {
     Metadata metadata = file_ != nullptr ? file_->metadata() : Metadata{};
     metadata[kConfigMetadataKey] = format_config(report_.model, options_.topology);
-    metadata[kDigestMetadataKey] = format_digest(0);
-    SafetensorsWriter writer(output, declare_tensors(), metadata);
+    SafetensorsWriter writer(output, declare_tensors(), metadata, SafetensorsWriter::Checksums::kStored);
     write_rows(writer);
     for (const TableReader& reader : readers_) write_remapping(reader, writer);
-    for (const auto& [name, weights] : position_weights_) {
-      writer.append(name, view_of(weights));
-      digest_.add(std::as_bytes(std::span(weights)));
-    }
+    for (const auto& [name, weights] : position_weights_) writer.append(name, view_of(weights));
     for (const TensorSpec& other : others_) {
       if (file_ != nullptr) {
         writer.copy_from(*file_, other.name);
@@ -145,7 +121,6 @@ class Quantizer {
         options_.write_other(other, writer);
       }
     }
-    writer.replace_metadata(kDigestMetadataKey, format_digest(digest_.value()));
     writer.commit();
     return std::move(report_);
   }
@@ -172,16 +147,13 @@ class Quantizer {
   void write_rows(SafetensorsWriter& writer) {
     const TableChunks chunks(readers_);
     std::vector<QuantizationError> chunk_errors(chunks.size());
-    std::atomic<uint64_t> row_digests = 0;
     chunks.for_each(*executor_, options_.progress, [&](const TableChunk& chunk) {
       const Tensor rows =
           readers_[chunk.table].read_rows(chunk.first_row, chunk.rows, &chunk_errors[chunk.number]);
       for (const RowPart& part : parts_[chunk.table]) {
         write_part(part, rows.view, chunk.first_row, writer);
       }
-      row_digests += digest_rows(chunk, *readers_[chunk.table].table().config, rows.view);
     });
-    digest_.add(row_digests.load());
     std::vector<QuantizationError> errors(readers_.size());
     for (int64_t c = 0; c < chunks.size(); ++c) errors[chunks[c].table] += chunk_errors[c];
     for (size_t t = 0; t < readers_.size(); ++t) {
@@ -193,13 +165,12 @@ class Quantizer {
     }
   }
 
-  void write_remapping(const TableReader& reader, SafetensorsWriter& writer) {
+  static void write_remapping(const TableReader& reader, SafetensorsWriter& writer) {
     const int64_t ids = reader.has_remapping() ? reader.table().config->num_embeddings : 0;
     for (int64_t id = 0; id < ids; id += TableReader::kRemappingChunk) {
       const Tensor map =
           reader.read_remapping(id, std::min(TableReader::kRemappingChunk, ids - id));
       writer.append(remapping_name(reader.table()), map.view);
-      digest_.add(std::span<const std::byte>(map.view.data, map.view.size_bytes()));
     }
   }
 
@@ -211,7 +182,6 @@ class Quantizer {
   std::vector<std::vector<RowPart>> parts_;  // By table.
   std::map<std::string, std::vector<float>> position_weights_;
   std::vector<TensorSpec> others_;
-  Digest digest_;
 };
 
 }  // namespace

@@ -43,8 +43,8 @@ struct QuantizeReport {
   std::vector<QuantizedTable> tables;  // By table index.
 };
 
-// The file appears whole or not at all, and its bytes do not depend on the threads. Tables that are
-// quantized already are carried over as they are.
+// The file has checksums, appears whole or not at all, and its bytes do not depend on the threads.
+// Tables that are quantized already are carried over as they are.
 QuantizeReport quantize_checkpoint(const Model& model, const WeightSource& weights,
                                    const std::filesystem::path& output,
                                    const QuantizeOptions& options = {});

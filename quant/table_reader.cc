@@ -162,11 +162,19 @@ void TableReader::find_position_weights() {
   }
 }
 
+int64_t TableReader::weight_row_bytes() const {
+  return source_row_bytes_ - (form_ == Form::kSplit ? header_bytes(table_.config->type()) : 0);
+}
+
 Tensor TableReader::read(const std::string& name, int64_t begin, int64_t count) const {
   const TensorInfo info = *source_->find(name);
   Tensor rows = info.shape.size() == 1 ? Tensor::vector(info.type, count)
                                        : Tensor::matrix(info.type, count, info.shape[1]);
-  source_->read_rows(name, begin, count, rows.view.data);
+  try {
+    source_->read_rows(name, begin, count, rows.view.data);
+  } catch (const Error& error) {
+    fail(error.kind(), "{}: {}", table_.label(), error.what());
+  }
   return rows;
 }
 

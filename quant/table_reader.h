@@ -23,6 +23,8 @@ class TableReader {
   bool is_float() const { return form_ == Form::kFloat; }
   // Of the table's rows in the source.
   int64_t source_row_bytes() const { return source_row_bytes_; }
+  // The same without any scale and bias that have tensors of their own.
+  int64_t weight_row_bytes() const;
   // Every tensor of the source that belongs to the table.
   const std::vector<std::string>& tensor_names() const { return tensor_names_; }
 

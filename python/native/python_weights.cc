@@ -18,9 +18,6 @@ namespace nb = nanobind;
 
 constexpr int64_t kPieceBytes = int64_t{4} << 20;
 
-// A scalar counts as one row.
-int64_t rows_of(const TensorSpec& tensor) { return tensor.shape.empty() ? 1 : tensor.shape[0]; }
-
 }  // namespace
 
 PythonWeights::PythonWeights(nb::handle weights)
@@ -61,7 +58,7 @@ void PythonWeights::read_rows(const std::string& name, int64_t begin, int64_t co
     return nb::cast<Array>(weights_.attr("read_bytes")(name, begin, count));
   }();
   const TensorView bytes = view_of_array(array, name);
-  const int64_t expected = tensor.size_bytes / rows_of(tensor) * count;
+  const int64_t expected = tensor.row_bytes() * count;
   if (bytes.size_bytes() != expected || !bytes.is_contiguous() || bytes.device != DeviceId{}) {
     fail(ErrorKind::kInternal, "{} gave {} for {} of {}, which take {} bytes", printable(origin_),
          describe_tensor(bytes), counted(count, "row"), in_quotes(name), expected);
@@ -71,8 +68,8 @@ void PythonWeights::read_rows(const std::string& name, int64_t begin, int64_t co
 
 void PythonWeights::copy_to(const TensorSpec& tensor, SafetensorsWriter& writer) const {
   if (tensor.size_bytes == 0) return;
-  const int64_t rows = rows_of(tensor);
-  const int64_t row_size = tensor.size_bytes / rows;
+  const int64_t rows = tensor.rows();
+  const int64_t row_size = tensor.row_bytes();
   const int64_t step = std::max<int64_t>(kPieceBytes / row_size, 1);
   std::vector<std::byte> piece;
   for (int64_t row = 0; row < rows; row += step) {

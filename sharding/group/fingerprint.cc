@@ -61,7 +61,9 @@ uint64_t digest_plan(const Placement& placement, const Topology& topology) {
 
 uint64_t digest_weights(const WeightSource& source, std::span<const TableReader> readers) {
   Digest digest;
-  digest.add(source.content_digest());
+  if (const std::string content = source.content_digest(); !content.empty()) {
+    return digest.add(content).value();  // And no rank reads outside its own slices.
+  }
   for (const TableReader& reader : readers) {
     for (const std::string& name : reader.tensor_names()) add_sample(source, name, digest);
   }

@@ -8,6 +8,7 @@ sw_test(
     deps = [
         "//core",
         "//formats",
+        "//tests/support:checkpoint_edits",
         "//tests/support:errors",
         "//tests/support:mentions",
         "//tests/support:scratch_folder",

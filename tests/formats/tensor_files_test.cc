@@ -146,7 +146,7 @@ TEST(Safetensors, AnIndexJoinsSeveralFiles) {
   };
   const SafetensorsFile file(index(R"({"w": "1", "b": "2", "new": "./1"})"));
   EXPECT_EQ(bytes_of(file, "b") + bytes_of(file, "w") + bytes_of(file, "new"), "12abcdefxyz");
-  EXPECT_EQ(file.paths(), (std::vector{folder / "1", folder / "2"}));
+  EXPECT_EQ(file.paths(), (std::vector{folder / "1", folder / "2", folder / "m.safetensors.index.json"}));
 
   const auto error = [&](const char* map) {
     return refusal([&] { SafetensorsFile(index(map)).names(); });

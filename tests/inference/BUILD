@@ -16,13 +16,16 @@ sw_test(
     name = "inference_test",
     srcs = [
         "cases_test.cc",
+        "checkpoint_file_test.cc",
         "property_test.cc",
         "quantize_test.cc",
     ],
     deps = [
         ":output_bytes",
+        "//comm/threads",
         "//inference",
         "//tests/support:batch_steps",
+        "//tests/support:checkpoint_edits",
         "//tests/support:config_case",
         "//tests/support:errors",
         "//tests/support:expect_unsharded",

@@ -67,6 +67,14 @@ sw_library(
 )
 
 sw_library(
+    name = "checkpoint_edits",
+    srcs = ["checkpoint_edits.cc"],
+    hdrs = ["checkpoint_edits.h"],
+    copts = ["-O1"],
+    deps = ["//formats"],
+)
+
+sw_library(
     name = "config_case",
     srcs = ["config_case.cc"],
     hdrs = ["config_case.h"],

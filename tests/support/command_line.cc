@@ -1,7 +1,7 @@
 #include "shardwright/tests/support/command_line.h"
 
 #include <fcntl.h>
-#include <spawn.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -23,9 +23,20 @@ std::string read_and_close(std::FILE* file) {
   return text;
 }
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr bool kIsSanitized = true;
+#else
+constexpr bool kIsSanitized = false;
+#endif
+
+bool set_limit(int resource, int64_t value) {
+  const rlimit limit{static_cast<rlim_t>(value), static_cast<rlim_t>(value)};
+  return value == 0 || setrlimit(resource, &limit) == 0;
+}
+
 }  // namespace
 
-CommandResult run_shardwright(std::vector<std::string> arguments) {
+CommandResult run_shardwright(std::vector<std::string> arguments, const ProcessLimits& limits) {
   arguments.insert(arguments.begin(), "cli/shardwright");
   std::vector<char*> argv(arguments.size() + 1);
   for (size_t i = 0; i < arguments.size(); ++i) argv[i] = arguments[i].data();
@@ -33,16 +44,18 @@ CommandResult run_shardwright(std::vector<std::string> arguments) {
   std::FILE* out = std::tmpfile();
   std::FILE* err = std::tmpfile();
   if (out == nullptr || err == nullptr) throw std::runtime_error("cannot make temporary files");
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_adddup2(&actions, fileno(out), STDOUT_FILENO);
-  posix_spawn_file_actions_adddup2(&actions, fileno(err), STDERR_FILENO);
-  pid_t child = 0;
-  const int failure = posix_spawn(&child, argv[0], &actions, nullptr, argv.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
+  const pid_t child = fork();
+  if (child == 0) {
+    if (dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO) >= 0 &&
+        dup2(fileno(out), STDOUT_FILENO) >= 0 && dup2(fileno(err), STDERR_FILENO) >= 0 &&
+        set_limit(RLIMIT_AS, kIsSanitized ? 0 : limits.address_space_bytes) &&
+        set_limit(RLIMIT_FSIZE, limits.file_bytes)) {
+      execv(argv[0], argv.data());
+    }
+    _exit(127);
+  }
   int status = 0;
-  if (failure != 0 || waitpid(child, &status, 0) != child) {
+  if (child < 0 || waitpid(child, &status, 0) != child) {
     throw std::runtime_error("cannot run cli/shardwright");
   }
   return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), read_and_close(out),

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -13,7 +14,13 @@ struct CommandResult {
   std::string err;
 };
 
+// Caps on the command's process. 0 is none.
+struct ProcessLimits {
+  int64_t address_space_bytes = 0;  // Ignored under a sanitizer, which reserves terabytes.
+  int64_t file_bytes = 0;
+};
+
 // No shell reads the arguments. Standard input is empty.
-CommandResult run_shardwright(std::vector<std::string> arguments);
+CommandResult run_shardwright(std::vector<std::string> arguments, const ProcessLimits& limits = {});
 
 }  // namespace shardwright
