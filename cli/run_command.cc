@@ -117,7 +117,7 @@ class RunCommand final : public ServingCommand {
       for (const auto& path : workload.file->paths()) inputs.emplace_back(path);
     }
     for (int rank = 0; rank < (Ranks::is_per_rank(*output_) ? ranks_.world_size() : 1); ++rank) {
-      shared_.protect_inputs(Ranks::path_of(*output_, rank), inputs);
+      shared_.protect_inputs(Ranks::path_of(*output_, rank), inputs, workload.file != nullptr);
     }
   }
 

@@ -106,9 +106,10 @@ Topology SharedFlags::planning_topology(const Config& config) const {
 }
 
 void SharedFlags::protect_inputs(const std::string& output,
-                                 std::vector<std::optional<std::string>> inputs) const {
+                                 std::vector<std::optional<std::string>> inputs,
+                                 bool reads_config) const {
   inputs.insert(inputs.end(), {config_path, topology_path, pin_path});
-  if (is_safetensors(config_path)) {
+  if (reads_config && is_safetensors(config_path)) {
     for (const auto& path : SafetensorsFile(config_path).paths()) inputs.emplace_back(path);
   }
   for (const std::optional<std::string>& input : inputs) {

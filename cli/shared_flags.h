@@ -44,9 +44,11 @@ struct SharedFlags {
   // The config's topology, completed. A world size that it does not state is the pinned plan's.
   Topology planning_topology(const Config& config) const;
 
-  // Refuses an output that is one of `inputs`, CONFIG, the topology file or the pinned plan.
+  // Refuses an output that is one of `inputs`, CONFIG, the topology file or the pinned plan. If
+  // this process reads CONFIG, that includes the files of an index.
   void protect_inputs(const std::string& output,
-                      std::vector<std::optional<std::string>> inputs = {}) const;
+                      std::vector<std::optional<std::string>> inputs = {},
+                      bool reads_config = true) const;
 };
 
 }  // namespace shardwright::cli

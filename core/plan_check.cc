@@ -18,6 +18,17 @@ namespace {
 using Violations = std::vector<std::string>;
 
 constexpr size_t kMostListedInAnError = 20;
+// A line of a plan can ask for a replica on every rank, so a small file could ask for terabytes.
+constexpr int64_t kMaxShards = int64_t{1} << 24;
+
+int64_t count_shards(const ShardingPlan& plan, int world_size) {
+  int64_t shards = 0;
+  for (const TableSharding& table : plan.tables) {
+    const bool on_all = table.ranks.empty() && table.sharding_type == ShardingType::kReplicated;
+    shards += on_all ? world_size : std::ssize(table.ranks);
+  }
+  return shards;
+}
 
 std::string unknown_table(const Model& model, const TableSharding& entry, bool suggest) {
   const auto module = std::ranges::find(model.modules, entry.module_path, &ModuleConfig::path);
@@ -125,6 +136,11 @@ PlanCheck check_plan(const Model& model, const Topology& topology, const Shardin
   if (plan.world_size != 0 && plan.world_size != topology.world_size) {
     violations.push_back(fmt::format("the plan is for world_size {}, but the topology has {}",
                                      plan.world_size, topology.world_size));
+  }
+  if (const int64_t shards = count_shards(plan, topology.world_size); shards > kMaxShards) {
+    violations.push_back(
+        fmt::format("the plan has {} shards; the limit is {}", shards, kMaxShards));
+    return {std::move(violations), std::move(placement)};
   }
   const std::vector<const TableSharding*> entries = match_entries(model, plan, violations);
   for (size_t t = 0; t < tables.size(); ++t) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardwright/core/arithmetic.h"
 #include "shardwright/core/limits.h"
 #include "shardwright/core/text.h"
 #include "shardwright/formats/constraints_json.h"
@@ -70,6 +71,9 @@ class ModelReader {
     if (!modules && !tables) json_.reject("a model config needs 'tables' or 'modules'");
     Model model;
     if (const auto v = json_.find("batch_size")) model.batch_size = v->as_int64(1, kMaxBatchSize);
+    for (const JsonValue& module : tables ? std::vector{json_} : modules->elements()) {
+      count_tables(module);
+    }
     if (tables) {
       read_tables(*tables, model.modules.emplace_back());
     } else {
@@ -85,6 +89,23 @@ class ModelReader {
   }
 
  private:
+  static int64_t copies_of(const JsonValue& table) {
+    const std::optional<JsonValue> count = table.find("count");
+    return count ? count->as_int64(1) : 1;
+  }
+
+  // Before any is made.
+  void count_tables(const JsonValue& module) {
+    const std::optional<JsonValue> list = module.find("tables");
+    if (!list) return;
+    for (const JsonValue& json : list->elements()) {
+      tables_ = saturating_add(tables_, copies_of(json));
+      if (tables_ > kMaxTables) {
+        json.reject("with it the model has more than the limit of {} tables", kMaxTables);
+      }
+    }
+  }
+
   ModuleConfig read_module(const JsonValue& json) {
     json.check_keys({"path", "kind", "tables"});
     ModuleConfig module;
@@ -97,15 +118,10 @@ class ModelReader {
   void read_tables(const JsonValue& list, ModuleConfig& module) {
     for (const JsonValue& json : list.elements()) {
       const TableConfig original = parse_table(json);
-      const std::optional<JsonValue> count = json.find("count");
-      const int64_t copies = count ? count->as_int64(1) : 1;
-      if (copies > kMaxTables - tables_) {
-        json.reject("with it the model has more than the limit of {} tables", kMaxTables);
-      }
-      tables_ += copies;
+      const int64_t copies = copies_of(json);
       for (int64_t i = 0; i < copies; ++i) {
         TableConfig& table = module.tables.emplace_back(original);
-        if (count) table.name += "_" + std::to_string(i);
+        if (json.find("count")) table.name += "_" + std::to_string(i);
         patterns_.apply(module.path, table);
         bytes_ += written_bytes(module.path, table);
         if (bytes_ > kMaxJsonBytes) {

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <clocale>
 
 #include "shardwright/core/limits.h"
 #include "shardwright/core/text.h"
@@ -18,14 +19,20 @@ constexpr size_t kExactName = SIZE_MAX - 1;
 size_t count_literals(std::string_view glob) {
   size_t count = 0;
   for (size_t i = 0; i < glob.size(); ++i) {
-    if (glob[i] != '*' && glob[i] != '?') ++count;
+    const bool continues_character = (glob[i] & 0xc0) == 0x80;
+    if (glob[i] != '*' && glob[i] != '?' && !continues_character) ++count;
     if (glob[i] == '[') i = std::min(glob.find(']', i + 2), glob.size());
   }
   return count;
 }
 
+// Names are UTF-8, whatever the program's locale is. Without that locale, the thread's own stays.
 bool glob_matches(const std::string& glob, const std::string& name) {
-  return fnmatch(glob.c_str(), name.c_str(), 0) == 0;
+  static auto* const utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
+  auto* const earlier = uselocale(utf8);
+  const bool matches = fnmatch(glob.c_str(), name.c_str(), 0) == 0;
+  uselocale(earlier);
+  return matches;
 }
 
 }  // namespace

@@ -26,6 +26,12 @@ Block parse_block(const JsonValue& json) {
   return {row_offset, column_offset, rows, columns};
 }
 
+// Whether the rank exists is for check_plan(), which cannot tell that no world size would have it.
+int parse_rank(const JsonValue& json) {
+  const int rank = json.as_int();
+  return rank < kMaxWorldSize ? rank : json.as_int(0, kMaxWorldSize - 1);
+}
+
 int parse_placement_rank(const JsonValue& shard) {
   const std::optional<JsonValue> placement = shard.find("placement");
   if (!placement)
@@ -49,7 +55,7 @@ TableSharding parse_table(std::string_view module_path, const JsonValue& json) {
   if (shards) table.shards = shards->as_list(parse_block);
   // `ranks` comes first, because TorchRec places every shard of an uneven row cut on "rank:0".
   if (const auto ranks = json.find("ranks")) {
-    table.ranks = ranks->as_list([](const JsonValue& rank) { return rank.as_int(); });
+    table.ranks = ranks->as_list(parse_rank);
   } else if (shards) {
     table.ranks = shards->as_list(parse_placement_rank);
   }

@@ -92,17 +92,21 @@ void SafetensorsFile::require_one_version() const {
     for (size_t f = 0; own != nullptr && f < files_.size(); ++f) {
       const ChecksumVerifier* other = verifiers_[f].get();
       if (other == nullptr || !other->covers(tensor.name)) continue;
-      if (std::ranges::equal(own->checksums_of(tensor.name), other->checksums_of(tensor.name))) continue;
-      refuse("{}: {} and {} are parts of different checkpoints, whose tensor {} differs; copy all the files again",
-             origin_, in_quotes(files_[location.file].path().native()),
-             in_quotes(files_[f].path().native()), in_quotes(tensor.name));
+      if (std::ranges::equal(own->checksums_of(tensor.name), other->checksums_of(tensor.name)))
+        continue;
+      refuse(
+          "{}: {} and {} are parts of different checkpoints, whose tensor {} differs; copy all the "
+          "files again",
+          origin_, in_quotes(files_[location.file].path().native()),
+          in_quotes(files_[f].path().native()), in_quotes(tensor.name));
     }
   }
 }
 
 const ChecksumVerifier* SafetensorsFile::verifier_of(const Location& location) const {
   const ChecksumVerifier* verifier = verifiers_[location.file].get();
-  return verifier != nullptr && verifier->covers(tensors_[location.tensor].name) ? verifier : nullptr;
+  return verifier != nullptr && verifier->covers(tensors_[location.tensor].name) ? verifier
+                                                                                 : nullptr;
 }
 
 const SafetensorsFile::Location& SafetensorsFile::locate(const std::string& name) const {

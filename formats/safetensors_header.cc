@@ -69,7 +69,10 @@ int64_t read_header_length(const InputFile& file) {
       refuse("{} is truncated, or not a safetensors file: it has only {}", name,
              counted(file.size_bytes(), "byte"));
     }
-    refuse("{} is not a safetensors file{}", name, start[0] == '{' ? "; it looks like JSON, but an index's name must end in .safetensors.index.json" : "");
+    refuse("{} is not a safetensors file{}", name,
+           start[0] == '{'
+               ? "; it looks like JSON, but an index's name must end in .safetensors.index.json"
+               : "");
   }
   int64_t length = 0;
   std::memcpy(&length, start.data(), kLengthBytes);

@@ -13,7 +13,8 @@ constexpr int64_t kChunkBytes = int64_t{4} << 20;
 }  // namespace
 
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
-                                     std::vector<TensorSpec> tensors, const Metadata& metadata, Checksums checksums)
+                                     std::vector<TensorSpec> tensors, const Metadata& metadata,
+                                     Checksums checksums)
     : file_(path), tensors_(std::move(tensors)), metadata_(metadata) {
   std::ranges::stable_sort(tensors_, std::greater(),
                            [](const TensorSpec& tensor) { return dtype_bits(tensor.dtype); });

@@ -110,7 +110,8 @@ class Quantizer {
   QuantizeReport write(const std::filesystem::path& output) && {
     Metadata metadata = file_ != nullptr ? file_->metadata() : Metadata{};
     metadata[kConfigMetadataKey] = format_config(report_.model, options_.topology);
-    SafetensorsWriter writer(output, declare_tensors(), metadata, SafetensorsWriter::Checksums::kStored);
+    SafetensorsWriter writer(output, declare_tensors(), metadata,
+                             SafetensorsWriter::Checksums::kStored);
     write_rows(writer);
     for (const TableReader& reader : readers_) write_remapping(reader, writer);
     for (const auto& [name, weights] : position_weights_) writer.append(name, view_of(weights));

@@ -1,10 +1,16 @@
 load("//tools:rules.bzl", "sw_test")
 
+filegroup(
+    name = "version_1",
+    srcs = glob(["version_1/*"]),
+    visibility = ["//tests:__subpackages__"],
+)
+
 sw_test(
     name = "formats_test",
     size = "small",
     srcs = glob(["*.cc"]),
-    data = glob(["version_1/*"]),
+    data = [":version_1"],
     deps = [
         "//core",
         "//formats",

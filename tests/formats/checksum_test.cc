@@ -33,7 +33,8 @@ std::span<const std::byte> pattern(int64_t offset, int64_t size) {
 }
 
 // Backwards, in pieces of random sizes.
-fs::path write_sample(const fs::path& path, int seed = 0, const std::vector<TensorSpec>& tensors = kTensors) {
+fs::path write_sample(const fs::path& path, int seed = 0,
+                      const std::vector<TensorSpec>& tensors = kTensors) {
   SafetensorsWriter writer(path, tensors, {{"shardwright.config", "abc"}, {"format", "pt"}},
                            SafetensorsWriter::Checksums::kStored);
   Random random(seed);
@@ -49,7 +50,8 @@ fs::path write_sample(const fs::path& path, int seed = 0, const std::vector<Tens
 }
 
 // Empty if the bytes are right.
-std::string fault_of(const SafetensorsFile& file, const std::string& name, int64_t offset, int64_t size) {
+std::string fault_of(const SafetensorsFile& file, const std::string& name, int64_t offset,
+                     int64_t size) {
   std::vector<std::byte> bytes(size);
   const std::string message = refusal([&] { file.read_bytes(name, offset, bytes); });
   if (message != "<not refused>") return message;
@@ -61,10 +63,11 @@ TEST(Checksums, AreXxh3OfEachBlockHoweverTheFileIsWritten) {
   const ScratchFolder folder;
   for (int seed = 0; seed < 10; ++seed) {
     const InputFile file(write_sample(folder / "a", seed));
-    EXPECT_EQ(read_safetensors_header(file).metadata.at(kChecksumsMetadataKey),
-              R"({"version": 1, "block_bytes": 524288, "metadata": {"shardwright.config": "892f3950"}, )"
-              R"("tensors": {"tall": "16f35db6640bf6d98f4f50a2", "wide": "8c2feffd2b09b5d8f73660d3", )"
-              R"("small": "1a64bd1c", "none": ""}})");
+    EXPECT_EQ(
+        read_safetensors_header(file).metadata.at(kChecksumsMetadataKey),
+        R"({"version": 1, "block_bytes": 524288, "metadata": {"shardwright.config": "892f3950"}, )"
+        R"("tensors": {"tall": "16f35db6640bf6d98f4f50a2", "wide": "8c2feffd2b09b5d8f73660d3", )"
+        R"("small": "1a64bd1c", "none": ""}})");
   }
 }
 
@@ -77,7 +80,8 @@ TEST(Checksums, ARangeIsRefusedExactlyIfItTouchesTheDamagedBlock) {
     const SafetensorsFile file(folder / "a");
     for (int read = 0; read < 10; ++read) {
       const int64_t begin = random.between(0, 2) * kBlock + random.between(0, 1) * 999;
-      const int64_t size = std::min(800'000 - begin, std::array{int64_t{1}, kBlock, 2 * kBlock}[random.between(0, 2)]);
+      const int64_t size = std::min(
+          800'000 - begin, std::array{int64_t{1}, kBlock, 2 * kBlock}[random.between(0, 2)]);
       if (begin < 2 * kBlock && begin + size > kBlock) {
         EXPECT_MENTIONS(fault_of(file, "tall", begin, size),
                         "is damaged: tensor 'tall' fails its checksum in rows 4096 to 8191");
@@ -114,13 +118,15 @@ TEST(Checksums, FitInTheHeaderOfTerabyteTables) {
   constexpr int64_t kTebibyte = int64_t{1} << 40;
   for (const auto& [bytes, block_bytes] :
        {std::pair{kTebibyte, kLeastBlockBytes}, {100 * kTebibyte, 128 * kLeastBlockBytes}}) {
-    const std::vector<TensorSpec> tensors = {TensorSpec::of("t", ScalarType::kUInt8, {bytes / 144, 144})};
+    const std::vector<TensorSpec> tensors = {
+        TensorSpec::of("t", ScalarType::kUInt8, {bytes / 144, 144})};
     const ChecksumBuilder builder(tensors);
     EXPECT_EQ(builder.block_bytes(), block_bytes);
     EXPECT_LT(builder.format({}).size(), kMaxSafetensorsHeaderBytes / 2);
   }
-  EXPECT_MENTIONS(refusal([] { ChecksumBuilder({TensorSpec::of("t", ScalarType::kUInt8, {kMaxTableBytes})}); }),
-                  "would take 1.00 EiB; the limit is");
+  EXPECT_MENTIONS(
+      refusal([] { ChecksumBuilder({TensorSpec::of("t", ScalarType::kUInt8, {kMaxTableBytes})}); }),
+      "would take 1.00 EiB; the limit is");
 }
 
 TEST(Checksums, SurviveSplittingAndTellVersionsApart) {

@@ -161,6 +161,29 @@ TEST(Config, ComesFromACheckpointsMetadata) {
   EXPECT_MENTIONS(refusal([&] { read_config(folder / "without"); }), "with no model config");
 }
 
+TEST(TopologyFile, ReadsEveryFieldOfVersion1) {
+  const Topology expected{.world_size = 4,
+                          .local_world_size = 2,
+                          .compute_device = DeviceType::kCuda,
+                          .serving = Serving::kPerRank,
+                          .memory_bytes = {1'500'000'000},
+                          .reserve_fraction = 0.25,
+                          .reserve_bytes = 1 << 20,
+                          .row_alignment = 32,
+                          .max_in_flight = 1,
+                          .output_dtype = ScalarType::kFloat16,
+                          .costs = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 1, 14, 15, 16, 17}};
+  EXPECT_TRUE(read_topology(version_1_file("topology.json")) == expected);
+}
+
+TEST(Config, AGlobTakesCharactersNotBytes) {
+  const Model model =
+      model_of(R"({"constraints": {"?": {"ranks": [1]}, "[éè]t*": {"ranks": [2]}}, "tables": [
+      {"name": "名", "num_embeddings": 1, "embedding_dim": 1}, {"name": "été", "num_embeddings": 1, "embedding_dim": 1}]})");
+  EXPECT_EQ(model.modules[0].tables[0].constraints.ranks, std::vector{1});
+  EXPECT_EQ(model.modules[0].tables[1].constraints.ranks, std::vector{2});
+}
+
 TEST(TopologyFile, OverridesOnlyWhatItStates) {
   const ScratchFolder folder;
   const Topology topology = read_topology(

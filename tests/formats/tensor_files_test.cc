@@ -1,14 +1,11 @@
 #include <chrono>
 #include <numeric>
-#include <random>
 #include <string>
 #include <vector>
 
 #include "shardwright/core/limits.h"
 #include "shardwright/formats/batch_file.h"
-#include "shardwright/formats/config_json.h"
 #include "shardwright/formats/outputs_file.h"
-#include "shardwright/formats/plan_json.h"
 #include "shardwright/formats/safetensors.h"
 #include "shardwright/tests/support/errors.h"
 #include "shardwright/tests/support/mentions.h"
@@ -146,7 +143,8 @@ TEST(Safetensors, AnIndexJoinsSeveralFiles) {
   };
   const SafetensorsFile file(index(R"({"w": "1", "b": "2", "new": "./1"})"));
   EXPECT_EQ(bytes_of(file, "b") + bytes_of(file, "w") + bytes_of(file, "new"), "12abcdefxyz");
-  EXPECT_EQ(file.paths(), (std::vector{folder / "1", folder / "2", folder / "m.safetensors.index.json"}));
+  EXPECT_EQ(file.paths(),
+            (std::vector{folder / "1", folder / "2", folder / "m.safetensors.index.json"}));
 
   const auto error = [&](const char* map) {
     return refusal([&] { SafetensorsFile(index(map)).names(); });
@@ -298,55 +296,6 @@ TEST(BatchFile, TensorsAreCheckedByNameTypeAndRank) {
   EXPECT_MENTIONS(error({values, lengths, {"weight", "F32", {0}}}), "did you mean 'weights'?");
   EXPECT_MENTIONS(error({values, lengths}, {}), "no metadata 'keys'");
   EXPECT_MENTIONS(error({values, lengths}, {{"keys", "a,b"}}), "metadata 'keys': line 1");
-}
-
-// Replaces, inserts, removes or repeats a few bytes.
-std::string mutate(std::string bytes, std::mt19937& random) {
-  constexpr std::string_view kLikely = "0123456789-e.,:\"[]{}/*\\ ";
-  for (auto edits = 1 + random() % 2; edits > 0; --edits) {
-    const size_t at = random() % bytes.size();
-    const char c =
-        random() % 4 == 0 ? static_cast<char>(random()) : kLikely[random() % kLikely.size()];
-    const auto edit = random() % 6;
-    if (edit == 0) {
-      bytes.insert(at, 1, c);
-    } else if (edit == 1) {
-      bytes.erase(at, 1 + random() % 8);
-    } else if (edit == 2) {
-      bytes.insert(at, bytes.substr(at, random() % 32));
-    } else {
-      bytes[at] = c;
-    }
-  }
-  return bytes;
-}
-
-TEST(DamagedFiles, AreReadOrRefusedButNeverCrash) {
-  const std::pair<const char*, void (*)(const fs::path&)> readers[] = {
-      {"config.json", [](const fs::path& path) { read_config(path); }},
-      {"plan.json", [](const fs::path& path) { read_plan(path); }},
-      {"batch.json", [](const fs::path& path) { read_batch(path); }},
-      {"batch.safetensors", [](const fs::path& path) { read_batch(path); }},
-  };
-  const ScratchFolder folder;
-  std::mt19937 random(1);
-  for (const auto& [name, read] : readers) {
-    const std::string original = contents_of(version_1_file(name));
-    int accepted = 0;
-    for (int round = 0; round < 1000; ++round) {
-      const std::string bytes = mutate(original, random);
-      fs::remove(folder / name);
-      const std::string message = refusal([&] { read(folder.write(name, bytes)); });
-      if (message == "<not refused>") {
-        ++accepted;
-      } else {
-        EXPECT_MENTIONS(message, name) << printable(bytes);
-        EXPECT_EQ(printable(message), message);
-      }
-    }
-    EXPECT_GT(accepted, 0) << name;
-    EXPECT_LT(accepted, 500) << name;
-  }
 }
 
 }  // namespace

@@ -63,10 +63,9 @@ class CheckpointFile : public testing::Test {
   const fs::path path = folder / "model";
   const Model model = complete_model({{{.tables = {{"a", kRows, 64}, {"b", kRows, 64}}}}});
   const RandomWeights weights{model, 1};
-  ShardOptions options{
-      .sharding_plan = ShardingPlan{{{"ebc", "a", ShardingType::kRowWise, {0, 1}},
-                                     {"ebc", "b", ShardingType::kTableWise, {1}}}},
-      .runtime = {.threads = 1}};
+  ShardOptions options{.sharding_plan = ShardingPlan{{{"ebc", "a", ShardingType::kRowWise, {0, 1}},
+                                                      {"ebc", "b", ShardingType::kTableWise, {1}}}},
+                       .runtime = {.threads = 1}};
 };
 using CheckpointFileDeathTest = CheckpointFile;
 
@@ -76,7 +75,8 @@ TEST_F(CheckpointFile, AFlippedBitIsReportedByTable) {
   EXPECT_MENTIONS(message, "table 'b' in 'ebc': ");
   EXPECT_MENTIONS(message, "fails its checksum in rows 4096 to 8191");
   // Nor does the damage get fresh checksums.
-  EXPECT_EQ(refusal([&] { quantize_checkpoint(model, SafetensorsFile(path), folder / "copy"); }), message);
+  EXPECT_EQ(refusal([&] { quantize_checkpoint(model, SafetensorsFile(path), folder / "copy"); }),
+            message);
 
   quantize_checkpoint(model, weights, path, {.split = true});
   flip_bit_of_tensor(path, "ebc.embedding_bags.a.weight_qbias", 2 * kRows - 2);
@@ -106,7 +106,8 @@ TEST_F(CheckpointFile, IsReadOnceAndEachRankReadsOnlyItsSlices) {
       const int64_t own_bytes = (rank == 0 ? kRows / 2 : kRows * 3 / 2) * 80;
       EXPECT_GE(bytes_read() - before, own_bytes);
       EXPECT_LE(bytes_read() - before, own_bytes + (512 << 10));
-      EXPECT_LE(io_count("syscr:") - reads_before, own_bytes / (256 << 10) + 8) << "reads are large";
+      EXPECT_LE(io_count("syscr:") - reads_before, own_bytes / (256 << 10) + 8)
+          << "reads are large";
       expect_right(sharded);
     });
   }
@@ -141,7 +142,8 @@ TEST_F(CheckpointFileDeathTest, AKillDuringQuantizeLeavesTheEarlierFile) {
   const auto die_halfway = [](int64_t done, int64_t total) {
     if (done > total / 2) raise(SIGKILL);
   };
-  EXPECT_EXIT(quantize_checkpoint(model, RandomWeights(model, 2), path, {.threads = 1, .progress = die_halfway}),
+  EXPECT_EXIT(quantize_checkpoint(model, RandomWeights(model, 2), path,
+                                  {.threads = 1, .progress = die_halfway}),
               testing::KilledBySignal(SIGKILL), "");
   EXPECT_TRUE(contents_of(path) == earlier);
 }

@@ -185,6 +185,30 @@ TEST(Quantize, MaxErrorPicksTheSmallestTypeWithinIt) {
   EXPECT_EQ(chosen(float_weights({1, 2}, 2), one_table(1, 2), 1), DataType::kFp16);
 }
 
+TEST(Quantize, ColumnShardsKeepTheRangeOfTheWholeRow) {
+  // With a range of its own, the second half would not be exact.
+  const std::vector<float> row = {0, 1, 2, 3, 100, 101, 102, 255};
+  const ShardOptions options{
+      .sharding_plan = {{{{"ebc", "t", ShardingType::kColumnWise, {0, 1}}}}}};
+  const Outputs outputs = shard_quant_model(one_table(1, 8), float_weights(row, 8), options)
+                              .model.forward(make_batch({{"t", {{0}}}}));
+  const float* values = outputs.at("t").values.as<float>();
+  EXPECT_EQ(std::vector(values, values + 8), row);
+}
+
+TEST(Quantize, Int4ColumnShardsTakeTheirStatedBytesAndAreSavedWhole) {
+  const Model model = one_table(10, 16, DataType::kInt4);
+  const RandomWeights weights(model, 1);
+  const auto [sharded, plan] = shard_quant_model(
+      model, weights, {.sharding_plan = {{{{"ebc", "t", ShardingType::kColumnWise, {0, 1}}}}}});
+  EXPECT_TRUE((plan.tables[0].shards == std::vector<Block>{{0, 0, 10, 8}, {0, 8, 10, 8}}));
+  // 10 rows of 4 + 4 bytes, up to a cache line.
+  EXPECT_EQ(sharded.rank_bytes(), (std::vector<int64_t>{128, 128}));
+  quantize_checkpoint(model, *sharded.weights(), scratch("saved"));
+  quantize_checkpoint(model, weights, scratch("direct"));
+  EXPECT_TRUE(contents_of(scratch("saved")) == contents_of(scratch("direct")));
+}
+
 TEST(Checkpoint, ATypeThatTheBytesLeaveOpenMustBeStated) {
   const Model int4 = one_table(4, 8, DataType::kInt4);
   const ShardedModel source = shard_quant_model(int4, RandomWeights(int4, 1)).model;

@@ -16,7 +16,8 @@ void flip_bit(const std::filesystem::path& file, int64_t offset, int bit) {
   }
 }
 
-void flip_bit_of_tensor(const std::filesystem::path& file, const std::string& tensor, int64_t offset) {
+void flip_bit_of_tensor(const std::filesystem::path& file, const std::string& tensor,
+                        int64_t offset) {
   const SafetensorsHeader header = read_safetensors_header(InputFile(file));
   for (const TensorSpec& other : header.tensors) {
     if (other.name == tensor) return flip_bit(file, header.data_offset + offset);
@@ -33,7 +34,8 @@ std::filesystem::path split_into_files(const std::filesystem::path& file, int pa
   for (int part = 0; part < parts; ++part) {
     const std::filesystem::path path = file.native() + "-" + std::to_string(part);
     std::vector<TensorSpec> tensors;
-    for (size_t t = part; t < whole.tensors().size(); t += parts) tensors.push_back(whole.tensors()[t]);
+    for (size_t t = part; t < whole.tensors().size(); t += parts)
+      tensors.push_back(whole.tensors()[t]);
     SafetensorsWriter writer(path, tensors, metadata);
     for (const TensorSpec& tensor : tensors) {
       writer.copy_from(whole, tensor.name);
