@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from bench.lookup.grid import positive
+from bench.lookup.settings import positive
 from bench.lookup.workload import BATCH_SIZES, WORLD_SIZE, Workload, make_workload
 from tools.interop.command import Shardwright
 

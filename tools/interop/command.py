@@ -19,8 +19,10 @@ class Shardwright:
 
     @staticmethod
     def from_options(options: argparse.Namespace) -> "Shardwright":
-        if options.binary:
-            return Shardwright(options.binary.resolve())
+        return Shardwright(options.binary.resolve()) if options.binary else Shardwright.built()
+
+    @staticmethod
+    def built() -> "Shardwright":
         subprocess.run([ROOT / "tools/run", "--help"], check=True, stdout=subprocess.DEVNULL)
         return Shardwright(ROOT / "bazel-bin/cli/shardwright")
 

@@ -1,0 +1,22 @@
+"""This checkout's Python package, built and installed for the run."""
+
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+from tools.interop.command import ROOT
+
+
+@cache
+def install_package(scratch: Path) -> ModuleType:
+    target = scratch / "package"
+    shutil.rmtree(target, ignore_errors=True)
+    pip = [Path(os.environ["SHARDWRIGHT_ENV"]) / "bin/python", "-I", "-m", "pip"]
+    subprocess.run([*map(str, pip), "install", "--quiet", "--no-deps", "--target", target, ROOT], check=True)
+    sys.path.insert(0, str(target))
+    return importlib.import_module("shardwright")
