@@ -1,6 +1,7 @@
 #include "shardwright/core/batch_shape.h"
 
 #include <algorithm>
+#include <cstring>
 #include <string_view>
 
 #include "shardwright/core/arithmetic.h"
@@ -89,6 +90,14 @@ void count_bags(const Batch& batch, int64_t bags, BatchShape& shape) {
          in_quotes(batch.keys[key]), ids, counted(batch.values.rows(), "id"));
 }
 
+// Most keys do, and comparing the lengths with themselves, one along, is far quicker than adding
+// them up. It may say no wrongly.
+bool has_equal_lengths(const Batch& batch, const KeyRange& range) {
+  if (range.bags < 16 || !batch.lengths || !batch.lengths->is_contiguous()) return false;
+  const TensorView rest = batch.lengths->slice_rows(range.first_bag + 1, range.bags - 1);
+  return std::memcmp(batch.lengths->at(range.first_bag), rest.data, rest.size_bytes()) == 0;
+}
+
 void count_ids(const Batch& batch, BatchShape& shape) {
   const int64_t total = batch.values.rows();
   int64_t first = 0;
@@ -98,10 +107,15 @@ void count_ids(const Batch& batch, BatchShape& shape) {
       range.first_id = first;
       uint64_t sum = 0;
       uint64_t longest = 0;  // A negative length shows as a huge one.
-      for (int64_t bag = range.first_bag; bag < range.first_bag + range.bags; ++bag) {
-        const auto length = static_cast<uint64_t>(length_of(bag));
-        sum += length;
-        longest = std::max(longest, length);
+      if (has_equal_lengths(batch, range) && length_of(range.first_bag) >= 0) {
+        longest = length_of(range.first_bag);
+        sum = saturating_mul(length_of(range.first_bag), range.bags);
+      } else {
+        for (int64_t bag = range.first_bag; bag < range.first_bag + range.bags; ++bag) {
+          const auto length = static_cast<uint64_t>(length_of(bag));
+          sum += length;
+          longest = std::max(longest, length);
+        }
       }
       if (std::max(sum, longest) > static_cast<uint64_t>(total - first)) {
         refuse_lengths(batch, k, range);

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -20,6 +21,9 @@ namespace shardwright {
 namespace {
 
 constexpr int kMaxThreads = 4096;
+// A caller that has run out of tasks watches the workers this long before it sleeps, which is about
+// what being woken would cost it. Workers never spin.
+constexpr std::chrono::microseconds kLongestSpin{50};
 
 // One parallel_for. Threads claim its indices in order.
 class Job {
@@ -86,6 +90,9 @@ class Crew {
     }
     posted_.notify_all();
     job.work();
+    const auto give_up = std::chrono::steady_clock::now() + kLongestSpin;
+    while (working_ > 0 && std::chrono::steady_clock::now() < give_up) {
+    }
     std::unique_lock lock(mutex_);
     job_ = nullptr;
     left_.wait(lock, [this] { return working_ == 0; });
@@ -112,7 +119,7 @@ class Crew {
   std::atomic<bool> busy_ = false;
   std::mutex mutex_;  // Guards the three fields below.
   Job* job_ = nullptr;
-  int working_ = 0;
+  std::atomic<int> working_ = 0;  // The caller also watches it without the lock.
   bool stopping_ = false;
   std::condition_variable posted_;
   std::condition_variable left_;

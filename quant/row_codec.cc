@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <vector>
 
 #include "shardwright/core/half.h"
@@ -52,11 +53,31 @@ void pack(std::span<const uint8_t> codes, std::byte* out) {
   if (first < codes.size()) pack_byte(first, codes.size() - first);
 }
 
+// Tests every float of a word at once: adding one to a full exponent carries into the sign.
 template <typename Bits>
 bool any_exponent_is_full(const std::byte* values, int64_t count, Bits exponent) {
-  bool found = false;
-  for (int64_t i = 0; i < count; ++i) found |= (load<Bits>(values, i) & exponent) == exponent;
-  return found;
+  constexpr int64_t kPerWord = sizeof(uint64_t) / sizeof(Bits);
+  constexpr uint64_t kEach = ~uint64_t{0} / std::numeric_limits<Bits>::max();
+  const uint64_t exponents = kEach * exponent;
+  const uint64_t ones = kEach << std::countr_zero(exponent);
+  uint64_t carries = 0;
+  int64_t i = 0;
+  for (; i + kPerWord <= count; i += kPerWord) {
+    carries |= (load<uint64_t>(values, i / kPerWord) & exponents) + ones;
+  }
+  for (; i < count; ++i) carries |= (load<Bits>(values, i) & exponents) + ones;
+  return (carries & kEach << (8 * sizeof(Bits) - 1)) != 0;
+}
+
+// Most rows are too short to pay for a call to memcpy. The last two pieces may overlap.
+template <int64_t kPiece = 16>
+[[gnu::always_inline]] inline void copy_bytes(const std::byte* from, int64_t count, std::byte* to) {
+  if (count < kPiece) {
+    if constexpr (kPiece > 1) copy_bytes<kPiece / 2>(from, count, to);
+    return;
+  }
+  for (int64_t i = 0; i < count - kPiece; i += kPiece) std::memcpy(to + i, from + i, kPiece);
+  std::memcpy(to + count - kPiece, from + count - kPiece, kPiece);
 }
 
 }  // namespace
@@ -115,15 +136,20 @@ bool quantize_row(DataType type, std::span<const float> values, std::byte* row) 
 }
 
 int64_t find_non_finite_row(DataType type, const TensorView& rows, int64_t columns) {
-  const int64_t floats = has_scale_and_bias(type) ? 2 : columns;
-  for (int64_t r = 0; r < rows.rows(); ++r) {
-    const std::byte* row = rows.data + r * rows.strides[0];
-    if (type == DataType::kFp32 ? any_exponent_is_full<uint32_t>(row, floats, 0x7f800000)
-                                : any_exponent_is_full<uint16_t>(row, floats, 0x7c00)) {
-      return r;
+  const auto find = [&](const auto& is_bad) -> int64_t {
+    for (int64_t r = 0; r < rows.rows(); ++r) {
+      if (is_bad(rows.data + r * rows.strides[0])) return r;
     }
+    return -1;
+  };
+  if (has_scale_and_bias(type)) {
+    return find(
+        [](const std::byte* row) { return any_exponent_is_full<uint16_t>(row, 2, 0x7c00); });
   }
-  return -1;
+  return find([&](const std::byte* row) {
+    return type == DataType::kFp16 ? any_exponent_is_full<uint16_t>(row, columns, 0x7c00)
+                                   : any_exponent_is_full<uint32_t>(row, columns, 0x7f800000);
+  });
 }
 
 void copy_columns(const ColumnCopy& copy, const TensorView& from, const MutableTensorView& to) {
@@ -132,18 +158,25 @@ void copy_columns(const ColumnCopy& copy, const TensorView& from, const MutableT
   const bool aligned = copy.from_column * bits % 8 == 0 && copy.to_column * bits % 8 == 0;
   const int64_t whole_bytes = aligned ? copy.columns * bits / 8 : 0;
   const int64_t first_loose_column = whole_bytes * 8 / bits;
-  for (int64_t r = 0; r < from.rows(); ++r) {
-    const std::byte* source = from.data + r * from.strides[0];
-    std::byte* target = to.data + r * to.strides[0];
-    if (header != 0) store(load<uint32_t>(source, 0), target, 0);
-    source += header;
-    target += header;
-    std::memcpy(target + copy.to_column * bits / 8, source + copy.from_column * bits / 8,
-                whole_bytes);
-    for (int64_t c = first_loose_column; c < copy.columns; ++c) {
-      set_bits(get_bits(source, copy.from_column + c, bits), target, copy.to_column + c, bits);
+  const int64_t from_offset = header + copy.from_column * bits / 8;
+  const int64_t to_offset = header + copy.to_column * bits / 8;
+  // Copies, because the compiler must assume that a store of bytes changes the views.
+  const auto for_each_row = [source = from, target = to](const auto& body) {
+    for (int64_t r = 0; r < source.rows(); ++r) {
+      body(source.data + r * source.strides[0], target.data + r * target.strides[0]);
     }
-  }
+  };
+  for_each_row([=](const std::byte* source, std::byte* target) {
+    if (header != 0) store(load<uint32_t>(source, 0), target, 0);
+    copy_bytes(source + from_offset, whole_bytes, target + to_offset);
+  });
+  if (first_loose_column == copy.columns) return;
+  for_each_row([&](const std::byte* source, std::byte* target) {
+    for (int64_t c = first_loose_column; c < copy.columns; ++c) {
+      set_bits(get_bits(source + header, copy.from_column + c, bits), target + header,
+               copy.to_column + c, bits);
+    }
+  });
 }
 
 }  // namespace shardwright

@@ -19,7 +19,7 @@ class CostLine {
 
   // How many tasks the jobs are worth.
   int64_t count_tasks(int threads) const {
-    if (threads <= 1) return 1;
+    if (threads <= 1 || cost_before_.back() < kLeastSharedNs) return 1;
     return std::clamp<int64_t>(static_cast<int64_t>(cost_before_.back() / kLeastTaskNs), 1,
                                int64_t{threads} * kTasksPerThread);
   }
@@ -39,10 +39,12 @@ class CostLine {
   }
 
  private:
-  // Waking a thread takes tens of microseconds, so less work than this is not worth handing over.
-  static constexpr double kLeastTaskNs = 30'000;
-  // More tasks than threads, so that a late thread or a poor estimate costs little.
-  static constexpr int kTasksPerThread = 4;
+  // Waking a thread takes tens of microseconds, so less work than this is not worth sharing: at
+  // a third of it, two threads were up to 30% slower than one.
+  static constexpr double kLeastSharedNs = 60'000;
+  // Many more tasks than threads, so that a late thread or a poor estimate costs little.
+  static constexpr double kLeastTaskNs = 12'000;
+  static constexpr int kTasksPerThread = 16;
 
   double fraction(size_t job, double cost) const {
     return std::clamp((cost - cost_before_[job]) / (cost_before_[job + 1] - cost_before_[job]), 0.0,

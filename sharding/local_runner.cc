@@ -13,6 +13,10 @@ namespace {
 // Shared bags are expanded this many at a time, to keep their list on the stack.
 constexpr int64_t kSharedBagsPerPiece = 4096;
 
+// About one core's share of a server's last cache. A smaller output may still be there when the
+// caller reads it.
+constexpr int64_t kLeastStreamedBytes = int64_t{4} << 20;
+
 // One thread's part of a call.
 class Worker {
  public:
@@ -52,12 +56,15 @@ class Worker {
   void add(const Lookup& lookup, int64_t begin, int64_t end, const int64_t* out_rows) {
     const KeyRange& range = batch_.range_of(lookup.feature);
     const int64_t first_bag = range.first_bag + begin;
-    if (first_bag != next_bag_)
-      next_id_ = range.first_id + lengths_.sum(range.first_bag, first_bag);
+    const bool all_alike = range.ids == saturating_mul(range.bags, range.longest_bag);
+    const auto count_ids = [&](int64_t from, int64_t to) {
+      return all_alike ? (to - from) * range.longest_bag : lengths_.sum(from, to);
+    };
+    if (first_bag != next_bag_) next_id_ = range.first_id + count_ids(range.first_bag, first_bag);
     const int64_t first_id = next_id_;
     next_bag_ = range.first_bag + end;
-    next_id_ = end == range.bags ? range.first_id + range.ids
-                                 : first_id + lengths_.sum(first_bag, next_bag_);
+    next_id_ =
+        end == range.bags ? range.first_id + range.ids : first_id + count_ids(first_bag, next_bag_);
 
     const MutableTensorView& matrix = matrices_[lookup.matrix];
     const int64_t first_row = lookup.pooling == Pooling::kNone ? first_id - range.first_id : begin;
@@ -70,9 +77,11 @@ class Worker {
          .bags = end - begin,
          .first_id = first_id,
          .ids = next_id_ - first_id,
+         .one_id_each = all_alike && range.longest_bag == 1,
          .out = matrix.at(out_rows == nullptr ? first_row : 0) + lookup.output_offset_bytes,
          .out_stride_bytes = matrix.strides[0] * element_bytes(matrix.type),
-         .out_rows = out_rows});
+         .out_rows = out_rows,
+         .streams = out_rows == nullptr && matrix.size_bytes() >= kLeastStreamedBytes});
     if (lookup.counts_bad_ids) bad_ids_ += bad_ids;
   }
 

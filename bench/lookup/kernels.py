@@ -17,7 +17,7 @@ OURS, FBGEMM, FLOOR = "Shardwright", "FBGEMM", "floor"
 WHOLE, HALVES = "table-wise", "column-wise"
 SMALL, LARGE = "small", "ten times"
 BATCH_SIZE = 512
-FLOOR_DISTANCES = [0, 24, 64]
+FLOOR_DISTANCES = [24, 96]
 GROWTH_BATCH_SIZE = 100
 
 

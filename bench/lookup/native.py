@@ -41,7 +41,10 @@ def fbgemm_flags() -> list[object]:
     """For the very kernel that the installed TorchRec runs."""
     libraries = {"torch": "lib/libtorch.so", "fbgemm_gpu": "fbgemm.so"}
     specs = {package: find_spec(package) for package in libraries}
-    return ["--fbgemm", *(Path(spec.origin).parent / libraries[name] for name, spec in specs.items() if spec and spec.origin)]
+    return [
+        "--fbgemm",
+        *(Path(spec.origin).parent / libraries[name] for name, spec in specs.items() if spec and spec.origin),
+    ]
 
 
 class Native:

@@ -40,7 +40,9 @@ class TorchContender:
         stored = [load(file.read_bytes()) for file in point.batch_files]
         fastest_us, fastest = float("inf"), ""
         for dtype in self._id_types:
-            batches = [KeyedJaggedTensor(self._keys, s["values"].to(dtype), lengths=s["lengths"]).sync() for s in stored]
+            batches = [
+                KeyedJaggedTensor(self._keys, s["values"].to(dtype), lengths=s["lengths"]).sync() for s in stored
+            ]
             for batch in batches:
                 batch.offsets()
             for name, forward in self._forms.items():

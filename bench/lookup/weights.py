@@ -75,7 +75,9 @@ def _load(workload: Workload, settings: Settings) -> Row:
     return Row(workload.name, 0, timings, {"gb": source.nbytes / 1e9})
 
 
-def _take_turns[T](runs: Mapping[str, Callable[[T], object]], prepare: Callable[[], T], rounds: int) -> dict[str, Timing]:
+def _take_turns[T](
+    runs: Mapping[str, Callable[[T], object]], prepare: Callable[[], T], rounds: int
+) -> dict[str, Timing]:
     timings = {name: Timing([]) for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():

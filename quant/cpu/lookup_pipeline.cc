@@ -2,61 +2,27 @@
 
 #include <algorithm>
 
-#include "shardwright/core/limits.h"
+#include "shardwright/quant/cpu/row_addresses.h"
 
 namespace shardwright {
 namespace {
 
-constexpr int64_t kWidestRowBytes = row_bytes(DataType::kFp32, kMaxEmbeddingDim);
+constexpr int64_t kCacheLineBytes = 64;
 
-// What a pruned or bad id reads. It is never written; not being const keeps it out of the binary.
-alignas(64) std::byte zero_row[kWidestRowBytes + kRowOverreadBytes];
+// Tables above this size outgrow the TLB. A prefetch that misses it stalls the instructions behind
+// it, so in the kernel's long loop few page walks overlap. In a tight loop of its own many do. On
+// the grid of docs/performance.md, that saves about 12%; smaller tables gain nothing.
+constexpr int64_t kLargeTableBytes = int64_t{2} << 20;
 
-// Writes the address of each id's row, which `locate` finds, or gives as null if it was pruned.
-// Returns the number of bad ids.
-template <typename Id, typename Locate>
-int64_t resolve_with(const TensorView& ids, int64_t id_count, const std::byte** rows,
-                     float* weights, const Locate& locate) {
-  const Id* next = ids.as<Id>();
-  const int64_t step = ids.strides[0];
-  const int64_t count = ids.rows();
-  int64_t bad_ids = 0;
+void prefetch_together(std::span<const std::byte* const> rows, int64_t row_bytes) {
+  const int64_t last = std::min(row_bytes, 3 * kCacheLineBytes) - 1;
+  const int64_t second = std::min(last, kCacheLineBytes);
 #pragma GCC unroll 4
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t id = next[i * step];
-    const bool valid = static_cast<uint64_t>(id) < static_cast<uint64_t>(id_count);
-    if (!valid || !locate(id, rows[i])) [[unlikely]] {
-      bad_ids += !valid && id != kPrunedId ? 1 : 0;
-      rows[i] = zero_row;
-      weights[i] = 0;  // Or an infinite weight would turn "nothing" into NaN.
-    }
+  for (const std::byte* row : rows) {
+    __builtin_prefetch(row, 0, 2);
+    __builtin_prefetch(row + second, 0, 2);
+    __builtin_prefetch(row + last, 0, 2);
   }
-  return bad_ids;
-}
-
-template <typename Id>
-int64_t resolve(const ResidentColumns& table, const TensorView& ids, const std::byte** rows,
-                float* weights) {
-  const std::span<const RowSegment> segments = table.segments;
-  const int64_t stride = table.row_stride_bytes;
-  const auto in_one_shard = [base = segments[0].rows, stride](int64_t row, const std::byte*& at) {
-    at = base + row * stride;
-    return true;
-  };
-  const auto in_any_shard = [segments, stride](int64_t row, const std::byte*& at) {
-    const RowSegment& segment = find_segment(segments, row);
-    if (segment.rows == nullptr) return false;
-    at = segment.rows + (row - segment.first_row) * stride;
-    return true;
-  };
-  const auto remapped = [&](int64_t id, const std::byte*& at) {
-    const int64_t row = index_at(*table.remapping, id);
-    return row != kPrunedId && in_any_shard(row, at);
-  };
-  if (table.remapping) return resolve_with<Id>(ids, table.id_count, rows, weights, remapped);
-  if (segments.size() > 1)
-    return resolve_with<Id>(ids, table.id_count, rows, weights, in_any_shard);
-  return resolve_with<Id>(ids, table.id_count, rows, weights, in_one_shard);
 }
 
 // Where row `position` of a bag goes. `next_row` is its row if the lookup has no out_rows.
@@ -78,6 +44,10 @@ LookupPipeline::LookupPipeline(const Batch& batch, ScalarType output_type)
 
 int64_t LookupPipeline::add(const BagLookup& lookup) {
   const bool pooled = lookup.pooling != Pooling::kNone;
+  if ((lookup.one_id_each || !pooled) && lookup.out_rows == nullptr && !lookup.uses_batch_weights &&
+      lookup.position_weights.empty()) {
+    return add_single_rows(lookup);
+  }
   int64_t bad_ids = 0;
   for (Cursor cursor; pooled ? cursor.bag < lookup.bags : cursor.id < lookup.ids;) {
     const Cursor start = cursor;
@@ -99,8 +69,8 @@ int64_t LookupPipeline::add(const BagLookup& lookup) {
 
 void LookupPipeline::flush() {
   if (run_count_ == 0) return;
-  std::fill_n(&rows_[row_count_], kRowLookahead, zero_row);
-  std::fill_n(&bags_[bag_count_], kBagLookahead, bags_[bag_count_ - 1]);
+  std::fill_n(&rows_[row_count_], kRowLookahead, zero_row());
+  if (bag_count_ > 0) std::fill_n(&bags_[bag_count_], kBagLookahead, bags_[bag_count_ - 1]);
   pool_rows(std::span(runs_).first(run_count_));
   row_count_ = bag_count_ = run_count_ = 0;
 }
@@ -138,6 +108,22 @@ int LookupPipeline::queue_sequence(const BagLookup& lookup, Cursor& cursor) {
                            row_count_ + i + 1, 1.0F};
   }
   return ids;
+}
+
+int64_t LookupPipeline::add_single_rows(const BagLookup& lookup) {
+  int64_t bad_ids = 0;
+  for (int64_t done = 0; done < lookup.ids;) {
+    if (row_count_ == kWindowRows) flush();
+    const auto ids =
+        static_cast<int>(std::min<int64_t>(kWindowRows - row_count_, lookup.ids - done));
+    bad_ids += open_run(lookup, lookup.first_id + done, ids);
+    BagRun& run = runs_[run_count_ - 1];
+    run.out = lookup.out + done * lookup.out_stride_bytes;
+    run.bag_count = ids;
+    done += ids;
+    if (run_count_ == kWindowRuns) flush();
+  }
+  return bad_ids;
 }
 
 int64_t LookupPipeline::pool_long_bag(const BagLookup& lookup, const Cursor& cursor,
@@ -179,23 +165,35 @@ int64_t LookupPipeline::close_run(const BagLookup& lookup, const Cursor& start, 
                   MutableTensorView::vector(reinterpret_cast<std::byte*>(weights),
                                             ScalarType::kFloat32, ids));
   }
+  const int64_t bad_ids = open_run(lookup, first_id, ids);
+  BagRun& run = runs_[run_count_ - 1];
+  run.weights = by_position || lookup.uses_batch_weights ? weights_.data() : nullptr;
+  run.bags = &bags_[first_slot];
+  run.bag_count = bag_count_ - first_slot;
+  return bad_ids;
+}
+
+int64_t LookupPipeline::open_run(const BagLookup& lookup, int64_t first_id, int ids) {
+  const ResidentColumns& table = *lookup.table;
+  const int first_row = row_count_;
+  row_count_ += ids;
   runs_[run_count_++] = {
       .rows = rows_.data(),
-      .weights = by_position || lookup.uses_batch_weights ? weights_.data() : nullptr,
-      .bags = &bags_[first_slot],
+      .out_stride_bytes = lookup.out_stride_bytes,
       .first_row = first_row,
-      .bag_count = bag_count_ - first_slot,
-      .type = lookup.table->type,
+      .end_row = row_count_,
+      .type = table.type,
       .output_type = output_type_,
-      .column_begin = 0,
-      .column_end = static_cast<int32_t>(lookup.table->columns),
-      .partial = nullptr};
-  row_count_ += ids;
-
-  const TensorView values = batch_.values.slice_rows(first_id, ids);
-  return values.type == ScalarType::kInt64
-             ? resolve<int64_t>(*lookup.table, values, &rows_[first_row], weights)
-             : resolve<int32_t>(*lookup.table, values, &rows_[first_row], weights);
+      .column_end = static_cast<int32_t>(table.columns),
+      .streams = lookup.streams && output_type_ == ScalarType::kFloat32 &&
+                 reinterpret_cast<uintptr_t>(lookup.out) % kCacheLineBytes == 0 &&
+                 lookup.out_stride_bytes % kCacheLineBytes == 0};
+  const int64_t bad_ids = find_rows(table, batch_.values.slice_rows(first_id, ids),
+                                    &rows_[first_row], weights_.data() + first_row);
+  if (saturating_mul(table.id_count, table.row_stride_bytes) > kLargeTableBytes) {
+    prefetch_together(std::span(rows_).subspan(first_row, ids), table.row_stride_bytes);
+  }
+  return bad_ids;
 }
 
 }  // namespace shardwright

@@ -1,7 +1,8 @@
-// Looks bags of ids up, in two steps. The first turns a window of ids into row addresses, and does
-// all that depends on the batch's form or the plan: id width, bounds, pruning, row shards, weights.
-// The second is cpu/pool_rows.h. A window spans bags and features, so the kernel keeps cache misses
-// in flight across them, even when every feature has a single id.
+// Looks bags of ids up, in two steps. The first turns a window of ids into row addresses
+// (cpu/row_addresses.h), and does all that depends on the batch's form or the plan: id width,
+// bounds, pruning, row shards, weights. The second is cpu/pool_rows.h. A window spans bags and
+// features, so the kernel keeps cache misses in flight across them, even when every feature has a
+// single id.
 
 #pragma once
 
@@ -29,15 +30,18 @@ struct BagLookup {
   int64_t bags = 0;
   int64_t first_id = 0;
   int64_t ids = 0;
+  bool one_id_each = false;  // If the caller knows so, lengths are not read.
 
   // The output has a row for each bag or, without pooling, for each id.
   std::byte* out = nullptr;
   int64_t out_stride_bytes = 0;
   // If not null, bag i writes from row out_rows[i], or nowhere if that is negative.
   const int64_t* out_rows = nullptr;
+  // The output is too large to stay in cache, so it need not be read into it to be overwritten.
+  bool streams = false;
 };
 
-// For one thread. It allocates nothing, and is meant to live on the stack (about 25 KiB).
+// For one thread. It allocates nothing, and is meant to live on the stack (about 40 KiB).
 class LookupPipeline {
  public:
   // `batch` has passed measure_batch(), and outlives the pipeline.
@@ -49,7 +53,7 @@ class LookupPipeline {
   void flush();
 
  private:
-  static constexpr int kWindowRows = 1024;
+  static constexpr int kWindowRows = 2048;  // Each window starts cold: 256 was 13% slower.
   static constexpr int kWindowBags = 512;
   static constexpr int kWindowRuns = 64;
 
@@ -64,9 +68,13 @@ class LookupPipeline {
   int queue_pooled(const BagLookup& lookup, Cursor& cursor);
   int queue_sequence(const BagLookup& lookup, Cursor& cursor);
 
+  // For a lookup whose every id is a row of the output. It needs no slots.
+  int64_t add_single_rows(const BagLookup& lookup);
   int64_t pool_long_bag(const BagLookup& lookup, const Cursor& cursor, int64_t length);
   // Turns the `ids` of the slots from `first_slot` on into a run.
   int64_t close_run(const BagLookup& lookup, const Cursor& start, int first_slot, int ids);
+  // Adds a run without bags or weights, and the addresses of its rows. Returns its bad ids.
+  int64_t open_run(const BagLookup& lookup, int64_t first_id, int ids);
 
   const Batch& batch_;
   const BagLengths lengths_;

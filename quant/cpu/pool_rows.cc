@@ -10,6 +10,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "quant/cpu/pool_rows.cc"
 #include <hwy/foreach_target.h>
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 // clang-format on
 
@@ -25,6 +26,12 @@ using Widest = hn::CappedTag<float, 16>;
 using Quad = hn::FixedTag<float, 4>;
 constexpr int kCacheLineBytes = 64;
 
+template <class D>
+HWY_INLINE auto load_bytes(D /*d*/, const std::byte* at) {
+  const auto bytes = hn::LoadU(hn::Rebind<uint8_t, D>(), reinterpret_cast<const uint8_t*>(at));
+  return hn::PromoteTo(hn::RebindToSigned<D>(), bytes);
+}
+
 // One vector of codes, as floats. This is all that the kernel needs to know of a type.
 template <DataType kType, class D>
 HWY_INLINE hn::Vec<D> load_codes(D d, const std::byte* at) {
@@ -34,8 +41,7 @@ HWY_INLINE hn::Vec<D> load_codes(D d, const std::byte* at) {
     const hn::Rebind<hwy::float16_t, D> halves;
     return hn::PromoteTo(d, hn::LoadU(halves, reinterpret_cast<const hwy::float16_t*>(at)));
   } else if constexpr (kType == DataType::kInt8) {
-    const auto bytes = hn::LoadU(hn::Rebind<uint8_t, D>(), reinterpret_cast<const uint8_t*>(at));
-    return hn::ConvertTo(d, hn::PromoteTo(hn::RebindToSigned<D>(), bytes));
+    return hn::ConvertTo(d, load_bytes(d, at));
   } else {
     // Each lane takes the 32-bit word that holds its code, and shifts the code down.
     constexpr uint32_t kBits = bits_per_value(kType);
@@ -51,6 +57,31 @@ HWY_INLINE hn::Vec<D> load_codes(D d, const std::byte* at) {
     const auto shifts = hn::And(hn::Mul(hn::Iota(u32, 0), hn::Set(u32, kBits)), hn::Set(u32, 31));
     const auto codes = hn::And(hn::Shr(words, shifts), hn::Set(u32, (1U << kBits) - 1));
     return hn::ConvertTo(d, hn::BitCast(hn::RebindToSigned<D>(), codes));
+  }
+}
+
+// INT4 decodes faster a byte to a lane, so that of each two vectors one sums the even columns and
+// the other the odd ones.
+template <DataType kType, int kVectors>
+constexpr bool kSumsInPairs = kType == DataType::kInt4 && kVectors % 2 == 0;
+
+template <DataType kType, class D, int kVectors>
+HWY_INLINE void add_codes(const std::byte* codes, hn::Vec<D> scale, hn::Vec<D> (&sums)[kVectors]) {
+  const D d;
+  constexpr ptrdiff_t kVectorBytes = code_bytes(kType, hn::MaxLanes(d));
+  if constexpr (kSumsInPairs<kType, kVectors>) {
+    SHARDWRIGHT_UNROLL
+    for (int v = 0; v < kVectors; v += 2) {
+      const auto bytes = load_bytes(d, codes + v * kVectorBytes);
+      const auto low = hn::And(bytes, hn::Set(hn::RebindToSigned<D>(), 15));
+      sums[v] = hn::MulAdd(hn::ConvertTo(d, low), scale, sums[v]);
+      sums[v + 1] = hn::MulAdd(hn::ConvertTo(d, hn::ShiftRight<4>(bytes)), scale, sums[v + 1]);
+    }
+  } else {
+    SHARDWRIGHT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      sums[v] = hn::MulAdd(load_codes<kType>(d, codes + v * kVectorBytes), scale, sums[v]);
+    }
   }
 }
 
@@ -71,11 +102,6 @@ HWY_INLINE void prefetch(const std::byte* base, int64_t offset) {
   }
 }
 
-// How many rows ahead to prefetch.
-constexpr int prefetch_distance(int64_t row_bytes) {
-  return row_bytes <= 68 ? kRowLookahead : kRowLookahead / 2;
-}
-
 template <typename Half>
 HWY_NOINLINE void narrow(const float* values, size_t count, std::byte* out) {
   if constexpr (hwy::IsSame<Half, hwy::float16_t>() && SHARDWRIGHT_EMULATES_FP16) {
@@ -90,108 +116,162 @@ HWY_NOINLINE void narrow(const float* values, size_t count, std::byte* out) {
   }
 }
 
+// Where a block of columns goes in a row of the output, and how.
+struct Destination {
+  ScalarType type;
+  size_t columns;
+  int64_t offset_bytes;
+  bool streams;
+};
+
 template <class D, int kVectors>
-HWY_INLINE void store_columns(const hn::Vec<D> (&sums)[kVectors], size_t columns, ScalarType type,
-                              std::byte* out) {
+HWY_INLINE void store_columns(const hn::Vec<D> (&sums)[kVectors], Destination to, std::byte* row) {
   const D d;
   constexpr size_t kLanes = hn::MaxLanes(d);
   constexpr size_t kLast = (kVectors - 1) * kLanes;
-  if (HWY_LIKELY(type == ScalarType::kFloat32)) {
+  std::byte* const out = row + to.offset_bytes;
+  if (HWY_LIKELY(to.type == ScalarType::kFloat32)) {
     auto* floats = reinterpret_cast<float*>(out);
+    if (to.streams) {
+      SHARDWRIGHT_UNROLL
+      for (int v = 0; v < kVectors; ++v) hn::Stream(sums[v], d, floats + v * kLanes);
+      return;
+    }
     SHARDWRIGHT_UNROLL
     for (int v = 0; v < kVectors - 1; ++v) hn::StoreU(sums[v], d, floats + v * kLanes);
-    if (columns == kLast + kLanes) return hn::StoreU(sums[kVectors - 1], d, floats + kLast);
-    return hn::StoreN(sums[kVectors - 1], d, floats + kLast, columns - kLast);
+    if (HWY_LIKELY(to.columns == kLast + kLanes)) {
+      return hn::StoreU(sums[kVectors - 1], d, floats + kLast);
+    }
+    return hn::StoreN(sums[kVectors - 1], d, floats + kLast, to.columns - kLast);
   }
   float floats[kVectors * kLanes];
   SHARDWRIGHT_UNROLL
   for (int v = 0; v < kVectors; ++v) hn::StoreU(sums[v], d, floats + v * kLanes);
-  if (type == ScalarType::kFloat16) return narrow<hwy::float16_t>(floats, columns, out);
-  narrow<hwy::bfloat16_t>(floats, columns, out);
+  if (to.type == ScalarType::kFloat16) return narrow<hwy::float16_t>(floats, to.columns, out);
+  narrow<hwy::bfloat16_t>(floats, to.columns, out);
 }
+
+// The sums of kVectors vectors of columns, for one bag. They are meant to live in registers.
+template <DataType kType, class D, int kVectors>
+class BagSums {
+ public:
+  static constexpr int kLanes = hn::MaxLanes(D());
+  static constexpr int kColumns = kVectors * kLanes;
+  // What it reads of a row, if the block is the row's first.
+  static constexpr int kBytes = row_bytes(kType, kColumns);
+
+  HWY_INLINE BagSums() : headers_(hn::Zero(Quad())) {
+    SHARDWRIGHT_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums_[v] = hn::Zero(D());
+  }
+
+  // `skipped_bytes` of the row's codes come before the block.
+  template <bool kWeighted>
+  HWY_INLINE void add(const std::byte* row, int64_t skipped_bytes, float weight) {
+    hn::Vec<D> scale = hn::Set(D(), weight);
+    if constexpr (has_scale_and_bias(kType)) {
+      hn::Vec<Quad> header = load_header(row);
+      if constexpr (kWeighted) header = hn::Mul(header, hn::Set(Quad(), weight));
+      headers_ = hn::Add(headers_, header);
+      scale = hn::BroadcastLane<0>(hn::ResizeBitCast(D(), header));
+    }
+    add_codes<kType, D>(row + skipped_bytes + header_bytes(kType), scale, sums_);
+  }
+
+  HWY_INLINE void resume(const PartialBag& partial, int column) {
+    headers_ = hn::Set(Quad(), partial.biases[column]);
+    SHARDWRIGHT_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      sums_[v] = hn::LoadU(D(), &partial.sums[column + v * kLanes]);
+  }
+
+  HWY_INLINE void suspend(PartialBag& partial, int column) const {
+    partial.biases[column] = hn::ExtractLane(headers_, 1);
+    SHARDWRIGHT_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      hn::StoreU(sums_[v], D(), &partial.sums[column + v * kLanes]);
+  }
+
+  HWY_INLINE void finish(float divisor, Destination to, std::byte* row) {
+    const D d;
+    if constexpr (kSumsInPairs<kType, kVectors>) {
+      SHARDWRIGHT_UNROLL
+      for (int v = 0; v < kVectors; v += 2) {
+        const hn::Vec<D> even = sums_[v];
+        sums_[v] = hn::InterleaveWholeLower(d, even, sums_[v + 1]);
+        sums_[v + 1] = hn::InterleaveWholeUpper(d, even, sums_[v + 1]);
+      }
+    }
+    const hn::Vec<D> biases = hn::Set(d, hn::ExtractLane(headers_, 1));
+    SHARDWRIGHT_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums_[v] = hn::Add(sums_[v], biases);
+    if (divisor > 1) {
+      SHARDWRIGHT_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums_[v] = hn::Div(sums_[v], hn::Set(d, divisor));
+    }
+    store_columns<D>(sums_, to, row);
+  }
+
+ private:
+  hn::Vec<D> sums_[kVectors];
+  hn::Vec<Quad> headers_;  // Lane 1 sums the biases.
+};
+
+enum class Bags { kPlain, kWeighted, kSingleRows };
 
 // Pools kVectors vectors of columns, from `column`, for every bag of the run. The last vector may
 // reach past the run's end. Returns the number of columns done.
-template <DataType kType, bool kWeighted, class D, int kVectors>
-HWY_NOINLINE int pool_block(const BagRun& run, int column) {
-  const D d;
-  const Quad quad;
-  constexpr int kLanes = hn::MaxLanes(d);
-  constexpr int kVectorBytes = code_bytes(kType, kLanes);
-  constexpr int kHeaderBytes = header_bytes(kType);
-  constexpr int kBlockBytes = kHeaderBytes + kVectors * kVectorBytes;
-
-  // Copies, because the compiler must assume that a store to the output changes `run`.
-  const std::byte* const* const rows = run.rows;
-  const float* const weights = run.weights;
-  const ScalarType output_type = run.output_type;
-  PartialBag* const partial = run.partial;
-  const int columns = std::min(kVectors * kLanes, run.column_end - column);
+template <DataType kType, Bags kBags, class D, int kVectors>
+HWY_NOINLINE int pool_block(const BagRun& shared_run, int column) {
+  using Sums = BagSums<kType, D, kVectors>;
+  constexpr int kOutputBytes = sizeof(float) * Sums::kColumns;
+  constexpr bool kWeighted = kBags == Bags::kWeighted;
+  // A copy, because the compiler must assume that a store to the output changes the original.
+  const BagRun run = shared_run;
+  const int columns = std::min(Sums::kColumns, run.column_end - column);
   const int64_t skipped_bytes = code_bytes(kType, column);
-  const int64_t output_offset = column * element_bytes(output_type);
-  const int saved = column - run.column_begin;
+  const int64_t output_offset = column * element_bytes(run.output_type);
+  const Destination to = {run.output_type, static_cast<size_t>(columns), output_offset,
+                          run.streams && kOutputBytes % kCacheLineBytes == 0 &&
+                              output_offset % kCacheLineBytes == 0 && columns == Sums::kColumns};
+  const auto add_row = [&](Sums& sums, int64_t i) HWY_ATTR {
+    prefetch<Sums::kBytes, 0>(run.rows[i + kRowLookahead], skipped_bytes);
+    sums.template add<kWeighted>(run.rows[i], skipped_bytes, kWeighted ? run.weights[i] : 1.0F);
+  };
 
+  if constexpr (kBags == Bags::kSingleRows) {
+    for (int64_t bag = 0; bag < run.bag_count; ++bag) {
+      Sums sums;
+      add_row(sums, run.first_row + bag);
+      sums.finish(1, to, run.out + bag * run.out_stride_bytes);
+    }
+    return columns;
+  }
   int64_t i = run.first_row;
-  for (const BagSlot *bag = run.bags, *last = bag + run.bag_count; bag != last; ++bag) {
-    prefetch<sizeof(float) * kVectors * kLanes, 1>(bag[kBagLookahead].out, output_offset);
-    hn::Vec<D> sums[kVectors];
-    hn::Vec<Quad> headers = hn::Zero(quad);  // Lane 1 sums the biases.
-    SHARDWRIGHT_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[v] = hn::Zero(d);
-    if (HWY_UNLIKELY(partial != nullptr)) {
-      headers = hn::Set(quad, partial->biases[saved]);
-      SHARDWRIGHT_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[v] = hn::LoadU(d, &partial->sums[saved + v * kLanes]);
-    }
-
-    for (const int64_t end = bag->end; i < end; ++i) {
-      prefetch<kBlockBytes, 0>(rows[i + prefetch_distance(kBlockBytes)], skipped_bytes);
-      hn::Vec<D> scale = hn::Set(d, kWeighted ? weights[i] : 1.0F);
-      if constexpr (has_scale_and_bias(kType)) {
-        hn::Vec<Quad> header = load_header(rows[i]);
-        if constexpr (kWeighted) header = hn::Mul(header, hn::Set(quad, weights[i]));
-        headers = hn::Add(headers, header);
-        scale = hn::BroadcastLane<0>(hn::ResizeBitCast(d, header));
-      }
-      const std::byte* codes = rows[i] + kHeaderBytes + skipped_bytes;
-      SHARDWRIGHT_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        sums[v] =
-            hn::MulAdd(load_codes<kType>(d, codes + ptrdiff_t{v} * kVectorBytes), scale, sums[v]);
-      }
-    }
-
-    const float biases = hn::ExtractLane(headers, 1);
-    if (HWY_UNLIKELY(partial != nullptr)) {
-      partial->biases[saved] = biases;
-      SHARDWRIGHT_UNROLL
-      for (int v = 0; v < kVectors; ++v) hn::StoreU(sums[v], d, &partial->sums[saved + v * kLanes]);
-    }
-    if (HWY_UNLIKELY(bag->out == nullptr)) continue;
-    SHARDWRIGHT_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[v] = hn::Add(sums[v], hn::Set(d, biases));
-    if (bag->divisor > 1) {
-      SHARDWRIGHT_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[v] = hn::Div(sums[v], hn::Set(d, bag->divisor));
-    }
-    store_columns<D>(sums, columns, output_type, bag->out + output_offset);
+  for (const BagSlot& bag : std::span(run.bags, run.bag_count)) {
+    if (!to.streams) prefetch<kOutputBytes, 1>((&bag)[kBagLookahead].out, to.offset_bytes);
+    Sums sums;
+    if (HWY_UNLIKELY(run.partial != nullptr)) sums.resume(*run.partial, column - run.column_begin);
+    for (const int64_t end = bag.end; i < end; ++i) add_row(sums, i);
+    if (HWY_UNLIKELY(run.partial != nullptr)) sums.suspend(*run.partial, column - run.column_begin);
+    if (HWY_LIKELY(bag.out != nullptr)) sums.finish(bag.divisor, to, bag.out);
   }
   return columns;
 }
 
 // The widest block whose vectors are all needed. Narrow rows take narrow vectors, which do not
 // touch the next cache line.
-template <DataType kType, bool kWeighted>
+template <DataType kType, Bags kBags>
 int pool_next_block(const BagRun& run, int column) {
   constexpr int kLanes = hn::MaxLanes(Widest());
   const int left = run.column_end - column;
-  if (left > 7 * kLanes) return pool_block<kType, kWeighted, Widest, 8>(run, column);
-  if (left > 3 * kLanes) return pool_block<kType, kWeighted, Widest, 4>(run, column);
-  if (left > 2 * kLanes) return pool_block<kType, kWeighted, Widest, 3>(run, column);
-  if (left > kLanes) return pool_block<kType, kWeighted, Widest, 2>(run, column);
-  if (left > 8) return pool_block<kType, kWeighted, Widest, 1>(run, column);
-  if (left > 4) return pool_block<kType, kWeighted, hn::CappedTag<float, 8>, 1>(run, column);
-  return pool_block<kType, kWeighted, Quad, 1>(run, column);
+  if (left > 7 * kLanes) return pool_block<kType, kBags, Widest, 8>(run, column);
+  if (left > 3 * kLanes) return pool_block<kType, kBags, Widest, 4>(run, column);
+  if (left > 2 * kLanes) return pool_block<kType, kBags, Widest, 3>(run, column);
+  if (left > kLanes) return pool_block<kType, kBags, Widest, 2>(run, column);
+  if (left > 8) return pool_block<kType, kBags, Widest, 1>(run, column);
+  if (left > 4) return pool_block<kType, kBags, hn::CappedTag<float, 8>, 1>(run, column);
+  return pool_block<kType, kBags, Quad, 1>(run, column);
 }
 
 // Finds the run's type among kDataTypes.
@@ -202,8 +282,9 @@ void pool_run(const BagRun& run) {
     if (run.type != kType) return pool_run<kIndex + 1>(run);
   }
   for (int column = run.column_begin; column < run.column_end;) {
-    column += run.weights != nullptr ? pool_next_block<kType, true>(run, column)
-                                     : pool_next_block<kType, false>(run, column);
+    column += run.bags == nullptr      ? pool_next_block<kType, Bags::kSingleRows>(run, column)
+              : run.weights == nullptr ? pool_next_block<kType, Bags::kPlain>(run, column)
+                                       : pool_next_block<kType, Bags::kWeighted>(run, column);
   }
 }
 
@@ -211,7 +292,7 @@ void pool_run(const BagRun& run) {
 void prefetch_first_rows(std::span<const BagRun> runs) {
   for (const BagRun& run : runs) {
     const int64_t bytes = std::min<int64_t>(row_bytes(run.type, run.column_end), 260);
-    const int end = std::min(run.bags[run.bag_count - 1].end, prefetch_distance(bytes));
+    const int end = std::min(run.end_row, kRowLookahead);
     if (run.first_row >= kRowLookahead) return;
     for (int i = run.first_row; i < end; ++i) {
       for (int64_t line = 0; line < bytes - 4; line += kCacheLineBytes)
@@ -226,6 +307,8 @@ void prefetch_first_rows(std::span<const BagRun> runs) {
 void pool_all(std::span<const BagRun> runs) {
   prefetch_first_rows(runs);
   for (const BagRun& run : runs) pool_run(run);
+  // Other threads must see streamed stores as they see any other.
+  if (std::ranges::any_of(runs, &BagRun::streams)) hwy::FlushStream();
 }
 
 }  // namespace shardwright::HWY_NAMESPACE

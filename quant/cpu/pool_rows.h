@@ -25,8 +25,10 @@ namespace shardwright {
 // The kernel may read, and ignore, this much past the end of a row.
 inline constexpr int64_t kRowOverreadBytes = 64;
 // It reads this many addresses past a run's last, and this many slots past its last bag, to
-// prefetch them. They may hold anything.
-inline constexpr int kRowLookahead = 32;
+// prefetch them. They may hold anything. With Zipf ids most rows are in cache, so it takes many to
+// keep misses in flight: 32 was up to 13% slower on the grid of docs/performance.md, and 128 no
+// faster.
+inline constexpr int kRowLookahead = 96;
 inline constexpr int kBagLookahead = 8;
 
 struct BagSlot {
@@ -47,13 +49,18 @@ struct PartialBag {
 struct BagRun {
   const std::byte* const* rows;
   const float* weights;  // Beside `rows`, or null.
+  // If null, each row is a bag of its own, without a weight. They go to `out`, and on from there.
   const BagSlot* bags;
+  std::byte* out;
+  int64_t out_stride_bytes;
   int32_t first_row;
+  int32_t end_row;
   int32_t bag_count;
   DataType type;
   ScalarType output_type;
   int32_t column_begin;  // A multiple of PartialBag::kColumns.
   int32_t column_end;
+  bool streams;         // Whole cache lines bypass the cache. Needs fp32 rows that start on a line.
   PartialBag* partial;  // If not null, the run's one bag continues from it and is saved to it.
 };
 

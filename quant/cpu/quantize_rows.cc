@@ -1,8 +1,8 @@
 #include "shardwright/quant/cpu/quantize_rows.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
-#include <span>
 #include <vector>
 
 #include "shardwright/core/half.h"
@@ -26,60 +26,65 @@ using Vector = hn::Vec<Floats>;
 constexpr Floats kFloats;
 constexpr size_t kLanes = hn::MaxLanes(kFloats);
 
-// Quantizes one row at a time from an fp32 copy of it. The copy is padded to whole vectors with the
-// row's first value, which changes neither its range nor whether it is finite.
-class RowQuantizer {
+using Halves = hn::Rebind<hwy::float16_t, Floats>;
+using Bytes = hn::Rebind<uint8_t, Floats>;
+
+// The least magnitude that rounds to infinity in fp16.
+constexpr float kFp16Overflow = 65520;
+
+// Quantizes kLanes rows at a time. A row's scale takes two divisions and two roundings, one after
+// another, so they are done for all the rows at once, a row to a lane.
+class BlockQuantizer {
  public:
-  RowQuantizer(DataType type, size_t columns)
+  BlockQuantizer(DataType type, size_t columns)
       : type_(type),
         columns_(columns),
-        values_(hwy::RoundUpTo(columns, kLanes)),
-        restored_(values_.size()),
-        codes_(values_.size()),
-        halves_(values_.size()) {}
+        width_(std::max(columns, kLanes)),
+        top_(has_scale_and_bias(type) ? static_cast<float>((1 << bits_per_value(type)) - 1) : 0),
+        staged_(kLanes * width_),
+        narrowed_(width_) {}
 
-  void load(ScalarType type, const std::byte* row) {
-    if (type == ScalarType::kFloat16 && SHARDWRIGHT_EMULATES_FP16) {
-      std::ranges::transform(std::span(reinterpret_cast<const uint16_t*>(row), columns_),
-                             values_.begin(), fp16_to_float);
-    } else if (type == ScalarType::kFloat16) {
-      widen(reinterpret_cast<const hwy::float16_t*>(row));
-    } else if (type == ScalarType::kBFloat16) {
-      widen(reinterpret_cast<const hwy::bfloat16_t*>(row));
+  // Takes at most kLanes rows. Returns how many come before the first that cannot be stored.
+  size_t load(const TensorView& values) {
+    const auto count = static_cast<size_t>(values.rows());
+    size_t finite = 0;
+    for (; finite < count; ++finite) {
+      rows_[finite] = as_floats(values.type, values.at(static_cast<int64_t>(finite)), finite);
+      if (!find_range(finite)) break;
+    }
+    if (type_ == DataType::kFp32) return finite;
+    const Vector minimum = hn::LoadU(kFloats, minima_.data());
+    const Vector maximum = hn::LoadU(kFloats, maxima_.data());
+    const auto fits = has_scale_and_bias(type_) ? choose_scales(minimum, maximum)
+                                                : hn::And(fits_fp16(minimum), fits_fp16(maximum));
+    const intptr_t first = hn::FindFirstTrue(kFloats, hn::Not(fits));
+    return first < 0 ? finite : std::min(finite, static_cast<size_t>(first));
+  }
+
+  void store(size_t r, std::byte* out) {
+    const float* row = rows_[r];
+    if (type_ == DataType::kFp32) {
+      std::memcpy(out, row, columns_ * sizeof(float));
+    } else if (type_ == DataType::kFp16) {
+      for_each_vector([&](size_t c) HWY_ATTR {
+        hn::StoreU(hn::DemoteTo(Halves(), hn::LoadU(kFloats, row + c)), Halves(), &narrowed_[c]);
+      });
+      std::memcpy(out, narrowed_.data(), columns_ * sizeof(hwy::float16_t));
     } else {
-      std::memcpy(values_.data(), row, columns_ * sizeof(float));
+      std::memcpy(out, &stored_scales_[r], sizeof(hwy::float16_t));
+      std::memcpy(out + sizeof(hwy::float16_t), &stored_biases_[r], sizeof(hwy::float16_t));
+      store_codes(r, out + header_bytes(type_));
     }
-    std::fill(values_.data() + columns_, values_.data() + values_.size(), values_[0]);
   }
 
-  bool store(std::byte* row) {
-    Vector low = at(0);
-    Vector high = low;
-    auto finite = hn::IsFinite(low);
-    for (size_t c = kLanes; c < columns_; c += kLanes) {
-      low = hn::Min(low, at(c));
-      high = hn::Max(high, at(c));
-      finite = hn::And(finite, hn::IsFinite(at(c)));
-    }
-    if (!hn::AllTrue(kFloats, finite)) return false;
-    const float minimum = hn::ReduceMin(kFloats, low);
-    const float maximum = hn::ReduceMax(kFloats, high);
-    if (has_scale_and_bias(type_)) return store_codes(minimum, maximum, row);
-    if (type_ == DataType::kFp16) return store_halves(std::max(-minimum, maximum), row);
-    std::memcpy(row, values_.data(), columns_ * sizeof(float));
-    restored_ = values_;
-    return true;
-  }
-
-  // Of the row last stored.
-  QuantizationError error() const {
+  QuantizationError error(size_t r) const {
     Vector errors = hn::Zero(kFloats);
     Vector squares = hn::Zero(kFloats);
     for (size_t c = 0; c < columns_; c += kLanes) {
-      const auto real = hn::FirstN(kFloats, std::min(kLanes, columns_ - c));
-      const Vector value = hn::IfThenElseZero(real, at(c));
+      const size_t count = std::min(kLanes, columns_ - c);
+      const Vector value = hn::LoadN(kFloats, rows_[r] + c, count);
       const Vector miss =
-          hn::IfThenElseZero(real, hn::Sub(value, hn::LoadU(kFloats, &restored_[c])));
+          hn::IfThenElseZero(hn::FirstN(kFloats, count), hn::Sub(value, restored(r, value)));
       errors = hn::MulAdd(miss, miss, errors);
       squares = hn::MulAdd(value, value, squares);
     }
@@ -87,66 +92,139 @@ class RowQuantizer {
   }
 
  private:
-  HWY_INLINE Vector at(size_t column) const { return hn::LoadU(kFloats, &values_[column]); }
+  // Calls body(column) for each vector of a row. The last two may overlap.
+  template <typename Body>
+  HWY_INLINE void for_each_vector(const Body& body) const {
+    const size_t last = width_ - kLanes;
+    for (size_t c = 0; c < last; c += kLanes) body(c);
+    body(last);
+  }
+
+  // The row itself, or else a copy. One that is narrower than a vector is padded with its first
+  // value, which changes neither its range nor whether it is finite.
+  const float* as_floats(ScalarType type, const std::byte* row, size_t r) {
+    const auto* floats = reinterpret_cast<const float*>(row);
+    if (type == ScalarType::kFloat32 && columns_ == width_) return floats;
+    float* copy = &staged_[r * width_];
+    if (type == ScalarType::kFloat16 && SHARDWRIGHT_EMULATES_FP16) {
+      std::transform(reinterpret_cast<const uint16_t*>(row),
+                     reinterpret_cast<const uint16_t*>(row) + columns_, copy, fp16_to_float);
+    } else if (type == ScalarType::kFloat16) {
+      widen(reinterpret_cast<const hwy::float16_t*>(row), copy);
+    } else if (type == ScalarType::kBFloat16) {
+      widen(reinterpret_cast<const hwy::bfloat16_t*>(row), copy);
+    } else {
+      hn::StoreU(hn::LoadNOr(hn::Set(kFloats, *floats), kFloats, floats, columns_), kFloats, copy);
+      return copy;
+    }
+    std::fill(copy + columns_, copy + width_, *copy);
+    return copy;
+  }
 
   template <typename Half>
-  void widen(const Half* row) {
+  void widen(const Half* row, float* out) const {
     const hn::Rebind<Half, Floats> halves;
-    for (size_t c = 0; c < columns_; c += kLanes) {
+    for_each_vector([&](size_t c) HWY_ATTR {
       hn::StoreU(hn::PromoteTo(kFloats, hn::LoadN(halves, row + c, columns_ - c)), kFloats,
-                 &values_[c]);
-    }
+                 out + c);
+    });
   }
 
-  bool store_halves(float largest_magnitude, std::byte* row) {
-    if (largest_magnitude >= 65520) return false;  // It would round to infinity.
-    const hn::Rebind<hwy::float16_t, Floats> halves;
-    for (size_t c = 0; c < columns_; c += kLanes) {
-      const auto half = hn::DemoteTo(halves, at(c));
-      hn::StoreU(half, halves, &halves_[c]);
-      hn::StoreU(hn::PromoteTo(kFloats, half), kFloats, &restored_[c]);
-    }
-    std::memcpy(row, halves_.data(), columns_ * sizeof(hwy::float16_t));
+  // Returns whether the row is finite.
+  bool find_range(size_t r) {
+    const float* row = rows_[r];
+    Vector low = hn::LoadU(kFloats, row);
+    Vector high = low;
+    Vector poison = hn::Zero(kFloats);  // x - x is +0, unless x is NaN or infinite.
+    for_each_vector([&](size_t c) HWY_ATTR {
+      const Vector value = hn::LoadU(kFloats, row + c);
+      low = hn::Min(low, value);
+      high = hn::Max(high, value);
+      poison = hn::Or(poison, hn::Sub(value, value));
+    });
+    if (!hn::AllFalse(kFloats, hn::IsNaN(poison))) return false;
+    const float minimum = hn::ReduceMin(kFloats, low);
+    minima_[r] =
+        minimum == 0 ? *std::find(row, row + columns_, 0.0F) : minimum;  // Its sign counts.
+    maxima_[r] = hn::ReduceMax(kFloats, high);
     return true;
   }
 
-  bool store_codes(float minimum, float maximum, std::byte* row) {
-    if (minimum == 0) minimum = *std::ranges::find(values_, 0.0F);  // The first zero's sign.
-    const RowScale row_scale = choose_scale(type_, minimum, maximum);
-    if (!std::isfinite(row_scale.scale) || !std::isfinite(row_scale.bias)) return false;
-    const Vector scale = hn::Set(kFloats, row_scale.scale);
-    const Vector inverse = hn::Set(kFloats, 1 / row_scale.scale);
-    const Vector bias = hn::Set(kFloats, row_scale.bias);
-    const Vector top = hn::Set(kFloats, static_cast<float>((1 << bits_per_value(type_)) - 1));
-    const hn::Rebind<uint8_t, Floats> bytes;
-    for (size_t c = 0; c < columns_; c += kLanes) {
-      const auto code =
-          hn::NearestInt(hn::Clamp(hn::Mul(hn::Sub(at(c), bias), inverse), hn::Zero(kFloats), top));
-      hn::StoreU(hn::DemoteTo(bytes, code), bytes, &codes_[c]);
-      hn::StoreU(hn::MulAdd(hn::ConvertTo(kFloats, code), scale, bias), kFloats, &restored_[c]);
-    }
-    write_scale(row_scale, row);
-    pack_codes(type_, std::span(codes_).first(columns_), row + header_bytes(type_));
-    return true;
+  static hn::Mask<Floats> fits_fp16(Vector values) {
+    return hn::Lt(hn::Abs(values), hn::Set(kFloats, kFp16Overflow));
+  }
+
+  static Vector through_fp16(Vector values) {
+    return hn::PromoteTo(kFloats, hn::DemoteTo(Halves(), values));
+  }
+
+  // choose_scale() of row_codec.h, in every lane. Returns those in which nothing overflows.
+  hn::Mask<Floats> choose_scales(Vector minimum, Vector maximum) {
+    const Vector one = hn::Set(kFloats, 1);
+    const Vector bias = through_fp16(minimum);
+    const Vector step = hn::Div(hn::Sub(maximum, bias), hn::Set(kFloats, top_));
+    const Vector rounded = through_fp16(step);
+    const Vector scale = hn::IfThenElse(hn::Eq(rounded, hn::Zero(kFloats)), one, rounded);
+    hn::StoreU(bias, kFloats, biases_.data());
+    hn::StoreU(scale, kFloats, scales_.data());
+    hn::StoreU(hn::Div(one, scale), kFloats, inverses_.data());
+    hn::StoreU(hn::DemoteTo(Halves(), minimum), Halves(), stored_biases_.data());
+    hn::StoreU(hn::DemoteTo(Halves(), scale), Halves(), stored_scales_.data());
+    return hn::And(fits_fp16(minimum), fits_fp16(step));
+  }
+
+  static HWY_INLINE auto encode(Vector values, float bias, float inverse, float top) {
+    const Vector steps =
+        hn::Mul(hn::Sub(values, hn::Set(kFloats, bias)), hn::Set(kFloats, inverse));
+    return hn::NearestInt(hn::Clamp(steps, hn::Zero(kFloats), hn::Set(kFloats, top)));
+  }
+
+  void store_codes(size_t r, std::byte* out) {
+    const bool in_place = type_ == DataType::kInt8 && columns_ == width_;
+    auto* codes =
+        in_place ? reinterpret_cast<uint8_t*>(out) : reinterpret_cast<uint8_t*>(narrowed_.data());
+    // Copies, because the compiler must assume that a store of bytes changes the members.
+    for_each_vector([codes, row = rows_[r], bias = biases_[r], inverse = inverses_[r],
+                     top = top_](size_t c) HWY_ATTR {
+      const auto code = encode(hn::LoadU(kFloats, row + c), bias, inverse, top);
+      hn::StoreU(hn::TruncateTo(Bytes(), hn::BitCast(hn::RebindToUnsigned<Floats>(), code)),
+                 Bytes(), codes + c);
+    });
+    if (!in_place) pack_codes(type_, {codes, columns_}, out);
+  }
+
+  // What a lookup of the stored values gives.
+  Vector restored(size_t r, Vector values) const {
+    if (type_ == DataType::kFp32) return values;
+    if (type_ == DataType::kFp16) return through_fp16(values);
+    return hn::MulAdd(hn::ConvertTo(kFloats, encode(values, biases_[r], inverses_[r], top_)),
+                      hn::Set(kFloats, scales_[r]), hn::Set(kFloats, biases_[r]));
   }
 
   DataType type_;
   size_t columns_;
-  std::vector<float> values_;
-  std::vector<float> restored_;  // What a lookup of the stored row gives.
-  std::vector<uint8_t> codes_;
-  std::vector<hwy::float16_t> halves_;
+  size_t width_;
+  float top_;  // The highest code.
+  std::vector<float> staged_;
+  std::vector<hwy::float16_t> narrowed_;  // One row's halves, or its codes a byte each.
+  std::array<const float*, kLanes> rows_{};
+  std::array<float, kLanes> minima_{}, maxima_{}, scales_{}, biases_{}, inverses_{};
+  std::array<hwy::float16_t, kLanes> stored_scales_{}, stored_biases_{};
 };
 
 }  // namespace
 
 int64_t quantize_all(DataType type, const TensorView& values, const MutableTensorView& out,
                      QuantizationError* error) {
-  RowQuantizer quantizer(type, values.columns());
-  for (int64_t row = 0; row < values.rows(); ++row) {
-    quantizer.load(values.type, values.at(row));
-    if (!quantizer.store(out.at(row))) return row;
-    if (error != nullptr) *error += quantizer.error();
+  BlockQuantizer quantizer(type, values.columns());
+  for (int64_t first = 0; first < values.rows(); first += kLanes) {
+    const int64_t count = std::min<int64_t>(kLanes, values.rows() - first);
+    const auto good = static_cast<int64_t>(quantizer.load(values.slice_rows(first, count)));
+    for (int64_t r = 0; r < good; ++r) {
+      quantizer.store(r, out.at(first + r));
+      if (error != nullptr) *error += quantizer.error(r);
+    }
+    if (good < count) return first + good;
   }
   return -1;
 }

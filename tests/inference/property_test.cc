@@ -61,6 +61,38 @@ Batch make_weighted_batch(const std::vector<KeyBags>& keys) {
   return batch;
 }
 
+// Past 4 MiB, whole cache lines of the output bypass the cache. Here some tables' columns start on
+// a line and some do not, and bags of one id alternate with longer ones.
+TEST(Property, ALargeOutputHasTheBytesOfItsHalves) {
+  std::vector<TableConfig> tables;
+  for (const int64_t dim : {128, 16, 88, 8, 20, 64, 12, 176}) {
+    tables.push_back({.name = "t" + std::to_string(tables.size()),
+                      .num_embeddings = 50,
+                      .embedding_dim = dim,
+                      .data_type = kDataTypes[tables.size() % kDataTypes.size()]});
+  }
+  const Model model = complete_model({{{.tables = tables}}});
+  Random random(1);
+  std::array<std::vector<KeyBags>, 3> keys;  // Two halves, and the whole.
+  for (size_t t = 0; t < tables.size(); ++t) {
+    for (std::vector<KeyBags>& part : keys) part.push_back({tables[t].name});
+    for (int sample = 0; sample < 2200; ++sample) {
+      std::vector<int64_t> bag(t % 2 == 0 ? 1 : random.between(0, 3));
+      for (int64_t& id : bag) id = random.between(0, 49);
+      keys[sample / 1100].back().bags.push_back(bag);
+      keys[2].back().bags.push_back(bag);
+    }
+  }
+  const ShardedModel sharded = shard_quant_model(model, RandomWeights(model, 1)).model;
+  for (const std::string& name : supported_instruction_sets()) {
+    force_instruction_set(name);
+    const Outputs second = sharded.forward(make_batch(keys[1]));
+    EXPECT_TRUE(bytes_of(sharded.forward(make_batch(keys[2]))) ==
+                bytes_of(sharded.forward(make_batch(keys[0])), &second))
+        << name;
+  }
+}
+
 TEST(Property, NoPlanChangesTheAnswerOnAnyInstructionSet) {
   int first_seed = 0;
   for (const std::string& name : supported_instruction_sets()) {

@@ -1,5 +1,6 @@
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <vector>
 
 #include <gtest/gtest.h>
@@ -65,8 +66,8 @@ TEST(RowCodec, CopiesAnyColumnsToAnyPlace) {
 }
 
 // Ordinary rows, and those that are nearly constant, tiny, full of ties or zeros, or too large.
-std::vector<float> draw_row(Random& random) {
-  std::vector<float> row(random.between(1, 70));
+std::vector<float> draw_row(Random& random, int64_t columns) {
+  std::vector<float> row(columns);
   const int64_t kind = random.between(0, 5);
   const double scale = std::pow(10, random.between(-9, 5));
   for (float& value : row) {
@@ -88,7 +89,7 @@ TEST(QuantizeRows, GivesTheScalarBytesOnEveryInstructionSet) {
     ASSERT_EQ(active_instruction_set(), name);
     Random random(1);
     for (int trial = 0; trial < 6000; ++trial) {
-      std::vector<float> values = draw_row(random);
+      std::vector<float> values = draw_row(random, random.between(1, 70));
       const ScalarType source =
           std::array{ScalarType::kFloat32, ScalarType::kFloat16, ScalarType::kBFloat16}[trial % 3];
       std::vector<uint16_t> halves(values.size());
@@ -106,6 +107,52 @@ TEST(QuantizeRows, GivesTheScalarBytesOnEveryInstructionSet) {
         ASSERT_EQ(row, quantized(type, values))
             << name << " " << name_of(type) << " trial " << trial;
       }
+    }
+  }
+}
+
+TEST(QuantizeRows, KeepsRowsApartAndStopsAtTheFirstBadOne) {
+  for (const std::string& name : supported_instruction_sets()) {
+    force_instruction_set(name);
+    Random random(2);
+    for (int trial = 0; trial < 300; ++trial) {
+      const DataType type = kDataTypes[trial % kDataTypes.size()];
+      const int64_t rows = random.between(1, 40);
+      const int64_t columns = random.between(1, 40);
+      std::vector<float> values;
+      Bytes expected;
+      int64_t first_bad = -1;
+      for (int64_t r = 0; r < rows; ++r) {
+        const std::vector<float> row = draw_row(random, columns);
+        const Bytes stored = quantized(type, row);
+        values.insert(values.end(), row.begin(), row.end());
+        if (stored.empty() && first_bad < 0) first_bad = r;
+        if (first_bad < 0) expected.insert(expected.end(), stored.begin(), stored.end());
+      }
+      const int64_t width = row_bytes(type, columns);
+      Bytes out(rows * width);
+      ASSERT_EQ(
+          quantize_rows(
+              type, TensorView::matrix(view_of(values).data, ScalarType::kFloat32, rows, columns),
+              MutableTensorView::matrix(raw(out), ScalarType::kUInt8, rows, width), nullptr),
+          first_bad);
+      out.resize(expected.size());
+      ASSERT_EQ(out, expected) << name << " trial " << trial;
+    }
+  }
+}
+
+TEST(RowCodec, FindsAnInfinityInAnyColumnAndNothingInTheLargestValues) {
+  constexpr int64_t kDim = 7;
+  for (const DataType type : {DataType::kFp16, DataType::kFp32}) {
+    const float largest = type == DataType::kFp16 ? 65504 : std::numeric_limits<float>::max();
+    const int64_t bytes = code_bytes(type, 1);
+    for (int64_t column = 0; column < kDim; ++column) {
+      Bytes row = quantized(type, std::vector<float>(kDim, column % 2 == 0 ? largest : -largest));
+      EXPECT_EQ(find_non_finite_row(type, as_row(row), kDim), -1);
+      const uint32_t infinity = type == DataType::kFp16 ? 0x7c00 : 0x7f800000;
+      std::memcpy(&row[column * bytes], &infinity, bytes);
+      EXPECT_EQ(find_non_finite_row(type, as_row(row), kDim), 0);
     }
   }
 }

@@ -50,7 +50,7 @@ TEST_P(EveryLayout, WeightsScaleRowsAndAPrunedRowAddsNothingAtAnyWeight) {
 TEST_P(EveryLayout, BagsOfAnyLengthAreSummedWhole) {
   KeyBags key{"t"};
   Rows expected;
-  for (const int length : {0, 1, 31, 32, 33, 1023, 1024, 1025, 2048, 5000, 0}) {
+  for (const int length : {0, 1, 31, 32, 33, 1023, 1024, 1025, 2047, 2048, 2049, 5000, 0}) {
     key.bags.emplace_back(length, 3);
     expected.push_back(counting(static_cast<float>(300 * length), 4, static_cast<float>(length)));
   }
@@ -87,6 +87,20 @@ TEST_P(EveryLayout, SkippedIdsAreCountedOnce) {
   const Outputs outputs = model.forward(make_batch({{"t", {{8, -1, 1}, long_bag}}}));
   EXPECT_EQ(outputs.skipped_ids, 3000);
   EXPECT_EQ(rows_of(outputs.at("t").values), (Rows{counting(100, 4), counting(400, 4)}));
+}
+
+TEST_P(EveryLayout, ABadIdIsFoundAtAnyPlaceAmongGoodOnes) {
+  const ShardedModel model = load_counting_tables({{"t", 8, 4}}, {GetParam()}, {BadIds::kSkip});
+  for (const int64_t id :
+       {int64_t{-2}, int64_t{8}, (int64_t{1} << 32) + 1, std::numeric_limits<int64_t>::min()}) {
+    for (size_t place = 0; place < 19; ++place) {
+      std::vector<int64_t> bag(19, 1);
+      bag[place] = id;
+      const Outputs outputs = model.forward(make_batch({{"t", {bag}}}));
+      EXPECT_EQ(outputs.skipped_ids, 1);
+      EXPECT_EQ(rows_of(outputs.at("t").values), Rows{counting(1800, 4, 18)});
+    }
+  }
 }
 
 TEST_P(EveryLayout, ManySharedBagsReachTheirSamples) {

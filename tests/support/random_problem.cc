@@ -139,10 +139,13 @@ Batch draw_batch(const Model& model, Random& random) {
     const bool shared = variable && random.chance(0.6);
     const int64_t bags = shared ? random.between(samples > 0 ? 1 : 0, samples + 2) : samples;
     const int64_t longest = std::min(limits.at(key).longest_bag, pick<int64_t>({1, 4, 40}, random));
+    // Equal lengths, and ids of which none is pruned, have quicker paths.
+    const int64_t shortest = random.chance(0.3) ? longest : 0;
+    const int64_t least_id = random.between(-1, 0);
     for (int64_t bag = 0; bag < bags; ++bag) {
-      lengths.push_back(random.between(0, longest));
+      lengths.push_back(random.between(shortest, longest));
       for (int64_t i = 0; i < lengths.back(); ++i) {
-        values.push_back(random.between(-1, limits.at(key).id_count - 1));
+        values.push_back(random.between(least_id, limits.at(key).id_count - 1));
       }
     }
     if (!variable) continue;

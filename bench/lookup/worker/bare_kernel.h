@@ -32,7 +32,8 @@ struct BareBatch {
 using BareKernel = std::function<void(const BareBatch& batch, float* out)>;
 
 // FBGEMM's generated kernels, from the last of `libraries`. The others are what that one needs.
-BareKernel make_fbgemm(const std::vector<BareTable>& tables, const std::vector<std::string>& libraries);
+BareKernel make_fbgemm(const std::vector<BareTable>& tables,
+                       const std::vector<std::string>& libraries);
 
 // What no lookup can avoid: it reads one byte of each cache line of each row, prefetching
 // `distance` ids ahead, and fills the output in one sweep. It decodes nothing and ignores bags.

@@ -6,16 +6,18 @@
 namespace shardwright::bench {
 namespace {
 
-// FBGEMM's wheel has no headers. These are the types and symbols of GenerateEmbeddingSpMDMWithStrides
-// and GenerateEmbeddingSpMDMNBitWithStrides, for int32 ids and offsets and fp32 outputs.
+// FBGEMM's wheel has no headers. These are the types and symbols of
+// GenerateEmbeddingSpMDMWithStrides and GenerateEmbeddingSpMDMNBitWithStrides, for int32 ids and
+// offsets and fp32 outputs.
 template <typename Stored>
 using Kernel =
     std::function<bool(int64_t bags, int64_t ids, int64_t rows, const Stored* table,
                        const int32_t* values, const int32_t* offsets, const float*, float* out)>;
 template <typename Stored>
-using Generator = Kernel<Stored>(int64_t dim, bool weighted, bool mean, int prefetch, bool positional,
-                                 bool offsets, int64_t out_stride, int64_t in_stride,
-                                 bool scale_last, bool no_bag, bool bf16_out, bool bf16_in);
+using Generator = Kernel<Stored>(int64_t dim, bool weighted, bool mean, int prefetch,
+                                 bool positional, bool offsets, int64_t out_stride,
+                                 int64_t in_stride, bool scale_last, bool no_bag, bool bf16_out,
+                                 bool bf16_in);
 using NBitGenerator = Kernel<uint8_t>(int bits, int64_t dim, bool weighted, bool mean, int prefetch,
                                       bool positional, bool offsets, int64_t out_stride,
                                       int64_t in_stride, bool scale_last, bool bf16_out,
@@ -73,7 +75,8 @@ BareKernel whole_bytes(const std::vector<BareTable>& tables, Generator<Stored>* 
 
 }  // namespace
 
-BareKernel make_fbgemm(const std::vector<BareTable>& tables, const std::vector<std::string>& libraries) {
+BareKernel make_fbgemm(const std::vector<BareTable>& tables,
+                       const std::vector<std::string>& libraries) {
   const int64_t columns = tables.back().output_column + tables.back().dim;
   const DataType type = tables.front().type;
   if (type == DataType::kFp32) refuse("FBGEMM is not timed in FP32");

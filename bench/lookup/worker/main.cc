@@ -5,11 +5,11 @@
 //   turn               looks each batch up once, and prints the nanoseconds of every call
 //   save FILE          writes the first batch's output matrix to FILE, as raw fp32
 
-#include <CLI/CLI.hpp>
 #include <chrono>
 #include <fstream>
 #include <iostream>
 
+#include <CLI/CLI.hpp>
 #include <fmt/ranges.h>
 
 #include "bench/lookup/worker/bare_kernel.h"
@@ -78,8 +78,8 @@ class Bare final : public Contender {
                    readers[chunk.table].read_rows(chunk.first_row, chunk.rows).view,
                    rows[chunk.table].slice_rows(chunk.first_row, chunk.rows));
     });
-    kernel_ =
-        options.floor >= 0 ? make_floor(tables, options.floor) : make_fbgemm(tables, options.fbgemm);
+    kernel_ = options.floor >= 0 ? make_floor(tables, options.floor)
+                                 : make_fbgemm(tables, options.fbgemm);
   }
 
   void prepare(const std::vector<Batch>& batches) override {
