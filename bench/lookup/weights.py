@@ -46,7 +46,7 @@ def _quantize(workload: Workload, settings: Settings) -> Row:
         RIVAL: quantize_inference_model,
     }
 
-    def make_twin() -> torch.nn.Module:  # Both change the model in place, but not its tensors.
+    def make_twin() -> Model:  # Both change the model in place, but not its tensors.
         return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
     ours, theirs = (run(make_twin()).state_dict() for run in runs.values())
@@ -75,8 +75,8 @@ def _load(workload: Workload, settings: Settings) -> Row:
     return Row(workload.name, 0, timings, {"gb": source.nbytes / 1e9})
 
 
-def _take_turns[T](
-    runs: Mapping[str, Callable[[T], object]], prepare: Callable[[], T], rounds: int
+def _take_turns(
+    runs: Mapping[str, Callable[[Model], object]], prepare: Callable[[], Model], rounds: int
 ) -> dict[str, Timing]:
     timings = {name: Timing([]) for name in runs}
     for _ in range(rounds):

@@ -1,8 +1,7 @@
-// Looks bags of ids up, in two steps. The first turns a window of ids into row addresses
-// (cpu/row_addresses.h), and does all that depends on the batch's form or the plan: id width,
-// bounds, pruning, row shards, weights. The second is cpu/pool_rows.h. A window spans bags and
-// features, so the kernel keeps cache misses in flight across them, even when every feature has a
-// single id.
+// Looks bags of ids up, in two steps. The first fills a window with row addresses
+// (cpu/row_addresses.h), weights and places in the output, and so does all that depends on the
+// batch's form or the plan. The second is cpu/pool_rows.h. A window spans bags and features, so the
+// kernel keeps cache misses in flight across them, even when every feature has a single id.
 
 #pragma once
 
