@@ -33,6 +33,7 @@ sw_library(
         "//core",
         "//formats",
         "//inference",
+        "//inference/calibration",
         "//planner",
         "//planner/report",
         "//quant/cpu",

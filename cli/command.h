@@ -31,5 +31,6 @@ std::unique_ptr<Command> make_quantize_command();
 std::unique_ptr<Command> make_run_command();
 std::unique_ptr<Command> make_verify_command();
 std::unique_ptr<Command> make_bench_command();
+std::unique_ptr<Command> make_calibrate_command();
 
 }  // namespace shardwright::cli

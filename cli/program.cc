@@ -12,7 +12,7 @@
 
 #include "shardwright/cli/command.h"
 #include "shardwright/cli/launcher.h"
-#include "shardwright/cli/serving_command.h"
+#include "shardwright/cli/group_command.h"
 #include "shardwright/comm/rendezvous.h"
 #include "shardwright/core/error.h"
 
@@ -33,14 +33,14 @@ std::vector<std::string> as_rank(std::span<const char* const> arguments,
 // Here, as a rank of the group that a launcher has described, or in processes of its own.
 int run_command(Command& command, std::span<const char* const> arguments,
                 const RankSupport& support) {
-  auto* serving = dynamic_cast<ServingCommand*>(&command);
-  if (serving == nullptr) return command.run();
-  Ranks& ranks = serving->ranks();
+  auto* grouped = dynamic_cast<GroupCommand*>(&command);
+  if (grouped == nullptr) return command.run();
+  Ranks& ranks = grouped->ranks();
   if (launched_as_rank()) {
     if (!support.join) hand_over(as_rank(arguments, support));
     ranks.group.communicator = support.join(ranks.timeout);
   } else if (ranks.start_processes) {
-    launch_ranks(as_rank(arguments, support), serving->count_ranks());
+    launch_ranks(as_rank(arguments, support), grouped->count_ranks());
     return kExitSuccess;
   }
   return command.run();
@@ -60,6 +60,7 @@ int run(std::span<const char* const> arguments, const RankSupport& support) {
   add("run", make_run_command(), "Shard the model and look a batch up");
   add("verify", make_verify_command(), "Shard the model and compare it with the unsharded one");
   add("bench", make_bench_command(), "Measure latency and throughput");
+  add("calibrate", make_calibrate_command(), "Measure this machine's costs, for the planner");
 
   const std::optional<size_t> chosen = parse_command_line(
       arguments, "Plans, quantizes and shards the embedding tables of recommender models.",

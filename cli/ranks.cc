@@ -15,16 +15,20 @@ constexpr std::string_view kRankMark = "{rank}";
 void Ranks::declare(FlagSet& flags) {
   flags.section("PROCESSES");
   flags.add_switch("--processes", start_processes, "Start one process for each rank");
+  declare_timeout(flags);
+  flags.add_whole({"--source-rank", "N", "Only this rank reads the weights, and sends out shards"},
+                  group.source_rank, 0, kMaxWorldSize - 1);
+  flags.add({"--wire-dtype", "TYPE", "fp16 or bf16: outputs travel rounded to this"},
+            [this](const std::string& text) { group.wire_dtype = parse_float_type(text); });
+}
+
+void Ranks::declare_timeout(FlagSet& flags) {
   flags.add({"--timeout", "SECONDS", "How long a rank waits for another. Default: 60"},
             [this](const std::string& text) {
               const double ms = std::clamp(parse_number(text) * 1000, -1e15, 1e15);
               timeout = std::chrono::milliseconds(std::llround(ms));
               check_timeout(timeout);
             });
-  flags.add_whole({"--source-rank", "N", "Only this rank reads the weights, and sends out shards"},
-                  group.source_rank, 0, kMaxWorldSize - 1);
-  flags.add({"--wire-dtype", "TYPE", "fp16 or bf16: outputs travel rounded to this"},
-            [this](const std::string& text) { group.wire_dtype = parse_float_type(text); });
 }
 
 bool Ranks::is_per_rank(const std::string& path) { return path.find(kRankMark) != path.npos; }
@@ -79,11 +83,14 @@ std::vector<std::vector<int64_t>> Ranks::gather(const std::vector<int64_t>& own)
   return all;
 }
 
-int Ranks::default_threads() const {
+std::optional<int> Ranks::ranks_on_host() const {
   const char* variable = in_group() ? std::getenv("LOCAL_WORLD_SIZE") : nullptr;
-  const long neighbours =
-      variable == nullptr ? 1 : std::max(std::strtol(variable, nullptr, 10), 1L);
-  return static_cast<int>(std::max(make_thread_pool(0)->concurrency() / neighbours, 1L));
+  if (variable == nullptr) return std::nullopt;
+  return static_cast<int>(std::clamp<long>(std::strtol(variable, nullptr, 10), 1, kMaxWorldSize));
+}
+
+int Ranks::default_threads() const {
+  return std::max(make_thread_pool(0)->concurrency() / ranks_on_host().value_or(1), 1);
 }
 
 }  // namespace shardwright::cli

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,7 @@ struct Ranks {
   GroupOptions group;  // Its communicator is set before the command runs.
 
   void declare(FlagSet& flags);
+  void declare_timeout(FlagSet& flags);  // That flag alone.
 
   bool in_group() const { return group.communicator != nullptr; }
   int world_size() const { return in_group() ? group.communicator->world_size() : 1; }
@@ -48,6 +50,8 @@ struct Ranks {
   // Each rank's values, which must be equally many.
   std::vector<std::vector<int64_t>> gather(const std::vector<int64_t>& own) const;
 
+  // As the launcher states it, if it does.
+  std::optional<int> ranks_on_host() const;
   // For --threads 0: this rank's share of the host's CPUs.
   int default_threads() const;
 };

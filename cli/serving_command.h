@@ -2,18 +2,14 @@
 
 #pragma once
 
-#include "shardwright/cli/command.h"
-#include "shardwright/cli/ranks.h"
+#include "shardwright/cli/group_command.h"
 #include "shardwright/cli/workload.h"
 
 namespace shardwright::cli {
 
-class ServingCommand : public Command {
+class ServingCommand : public GroupCommand {
  public:
-  Ranks& ranks() { return ranks_; }
-
-  // How many processes --processes starts.
-  int count_ranks() const;
+  int count_ranks() const override;
 
  protected:
   // Call it last from declare().
@@ -24,7 +20,6 @@ class ServingCommand : public Command {
 
   SharedFlags shared_;
   WorkloadFlags inputs_;
-  Ranks ranks_;
 };
 
 }  // namespace shardwright::cli

@@ -55,7 +55,7 @@ class ZipfIds {
   }
 
  private:
-  static constexpr double kOneMinusExponent = 1 - 1.05;
+  static constexpr double kOneMinusExponent = 1 - kRandomZipfExponent;
 
   uint64_t count_;
   double tail_;

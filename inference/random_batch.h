@@ -7,6 +7,8 @@
 
 namespace shardwright {
 
+inline constexpr double kRandomZipfExponent = 1.05;
+
 struct RandomBatchOptions {
   uint64_t seed = 0;
   // False: a bag's length is its pooling factor, rounded up or down at random. True: anything from

@@ -15,9 +15,9 @@ ShardCost& ShardCost::operator+=(const ShardCost& other) {
 }
 
 std::unique_ptr<CostModel> make_cost_model(CostModelKind kind, const Topology& topology,
-                                           int64_t batch_size) {
-  return kind == CostModelKind::kTorchRec ? make_torchrec_cost_model(topology, batch_size)
-                                          : make_inference_cost_model(topology, batch_size);
+                                           const Model& model) {
+  return kind == CostModelKind::kTorchRec ? make_torchrec_cost_model(topology, model.batch_size)
+                                          : make_inference_cost_model(topology, model);
 }
 
 std::vector<ShardCost> shard_costs(const CostModel& costs, const TableConfig& table,

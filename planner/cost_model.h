@@ -54,9 +54,9 @@ class CostModel {
   virtual bool ranks_share_threads() const = 0;
 };
 
-// The model keeps a copy of the topology.
+// For the tables of `model` at its batch size. It keeps no reference to either argument.
 std::unique_ptr<CostModel> make_cost_model(CostModelKind kind, const Topology& topology,
-                                           int64_t batch_size);
+                                           const Model& model);
 
 // One for each of the table's shards.
 std::vector<ShardCost> shard_costs(const CostModel& costs, const TableConfig& table,

@@ -1,14 +1,13 @@
 #include "shardwright/planner/inference_cost.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "shardwright/core/footprint.h"
+#include "shardwright/planner/cache_model.h"
 
 namespace shardwright {
 namespace {
 
-constexpr int64_t kCacheLineBytes = 64;
 constexpr double kIdBytes = 8;
 constexpr double kMsPerNs = 1e-6;
 constexpr double kMsPerUs = 1e-3;
@@ -16,11 +15,18 @@ constexpr double kMsPerUs = 1e-3;
 // The profiles in configs/topologies/ hold the same figures, and say where each comes from.
 constexpr CostConstants kCpuCosts = {
     .shard_ns = 100,
+    .bag_ns = 0,
     .id_ns = 4,
     .cache_line_ns = 3,
     .value_ns = 0.04,
+    .packed_value_ns = 0,
     .route_ns = 2,
+    .remote_route_ns = 0,
     .write_gb_per_s = 10,
+    .miss_ns = 0,
+    .miss_line_ns = 0,
+    .cache_mb = 0,
+    .zipf_exponent = 1.05,
     .intra_host_gb_per_s = 2.5,
     .inter_host_gb_per_s = 1.25,
     .intra_host_message_us = 200,
@@ -28,24 +34,23 @@ constexpr CostConstants kCpuCosts = {
 };
 constexpr CostConstants kA100Costs = {
     .shard_ns = 50,
+    .bag_ns = 0,
     .id_ns = 0.05,
     .cache_line_ns = 0.0314,
     .value_ns = 0.0003,
+    .packed_value_ns = 0,
     .route_ns = 0.05,
+    .remote_route_ns = 0,
     .write_gb_per_s = 2039,
+    .miss_ns = 0,
+    .miss_line_ns = 0,
+    .cache_mb = 0,
+    .zipf_exponent = 1.05,
     .intra_host_gb_per_s = 300,
     .inter_host_gb_per_s = 25,
     .intra_host_message_us = 10,
     .inter_host_message_us = 25,
 };
-
-// The mean over rows that lie `stride_bytes` apart, from the start of a line. Rows of 68 bytes
-// touch 2 lines; rows of 40 bytes touch 1.5.
-double cache_lines_per_row(int64_t used_bytes, int64_t stride_bytes) {
-  const int64_t grain = std::gcd(stride_bytes, kCacheLineBytes);
-  return static_cast<double>(round_up(used_bytes, grain) + kCacheLineBytes - grain) /
-         kCacheLineBytes;
-}
 
 // What one batch asks of a whole table.
 struct Demand {
@@ -56,14 +61,17 @@ struct Demand {
 
 class InferenceCostModel : public CostModel {
  public:
-  InferenceCostModel(const Topology& topology, int64_t batch_size)
-      : topology_(topology), costs_(effective_costs(topology)), batch_size_(batch_size) {}
+  InferenceCostModel(const Topology& topology, const Model& model)
+      : topology_(topology),
+        costs_(effective_costs(topology)),
+        batch_size_(model.batch_size),
+        cache_(model, topology, costs_) {}
 
   ShardCost shard_cost(const TableConfig& table, ShardingType type,
                        const Block& block) const override {
     if (block.rows == 0) return {};
-    ShardCost cost = one_batch(table, block);
     const double batches = serves(Serving::kPerRank) ? topology_.world_size : 1;
+    ShardCost cost = one_batch(table, block, cache_.read_miss_share(table, batches));
     cost.compute_ms = fixed_ms(table) + batches * cost.compute_ms;
     // Every rank is sent the output of the one shared batch.
     cost.traffic_bytes *= serves(Serving::kSameBatch) ? topology_.world_size : batches;
@@ -84,7 +92,9 @@ class InferenceCostModel : public CostModel {
       served = rank == 0 ? 1 : 0;
       sent = 0;
     }
-    const ShardCost batch = one_batch(table, whole);
+    // In one process, replicas take their shares of a batch through the same cache.
+    const double misses = cache_.read_miss_share(table, std::max(served, 1.0));
+    const ShardCost batch = one_batch(table, whole, misses);
     return {served > 0 ? fixed_ms(table) + served * batch.compute_ms : 0,
             sent * batch.traffic_bytes,
             shard_footprint(table, ShardingType::kReplicated, whole, topology_, batch_size_)
@@ -147,21 +157,32 @@ class InferenceCostModel : public CostModel {
     return demand;
   }
 
+  double id_ns(const TableConfig& table, int64_t columns, double miss_share) const {
+    const double lines =
+        cache_lines_per_row(table.type(), columns, topology_.resident_row_alignment()) +
+        (table.num_embeddings_post_pruning ? 1 : 0);
+    const double value_ns =
+        *costs_.value_ns + (bits_per_value(table.type()) < 8 ? *costs_.packed_value_ns : 0);
+    return *costs_.id_ns + lines * *costs_.cache_line_ns + static_cast<double>(columns) * value_ns +
+           miss_share * (*costs_.miss_ns + lines * *costs_.miss_line_ns);
+  }
+
+  // For each id of a table that is cut by rows, as paid by a shard with this share of them.
+  double route_ns(double share) const {
+    // With a shared batch nobody routes for a shard: it picks its own ids out of all of them.
+    if (serves(Serving::kSameBatch)) return *costs_.route_ns;
+    return share * (*costs_.route_ns + (serves(Serving::kLocal) ? 0 : *costs_.remote_route_ns));
+  }
+
   // The time and traffic of one batch, with ids spread evenly over the table's rows.
-  ShardCost one_batch(const TableConfig& table, const Block& block) const {
+  ShardCost one_batch(const TableConfig& table, const Block& block, double miss_share) const {
     const Demand demand = demand_on(table);
     const bool is_part = block.rows < table.rows();
     const double share = static_cast<double>(block.rows) / static_cast<double>(table.rows());
     const auto columns = static_cast<double>(block.columns);
 
-    const int64_t used_bytes = row_bytes(table.type(), block.columns);
-    const double lines =
-        cache_lines_per_row(used_bytes, round_up(used_bytes, topology_.resident_row_alignment())) +
-        (table.num_embeddings_post_pruning ? 1 : 0);
-    double ns = share * demand.ids *
-                (*costs_.id_ns + lines * *costs_.cache_line_ns + columns * *costs_.value_ns);
-    // With a shared batch nobody routes for a shard: it picks its own ids out of all of them.
-    if (is_part) ns += (serves(Serving::kSameBatch) ? 1 : share) * demand.ids * *costs_.route_ns;
+    double ns = share * demand.ids * id_ns(table, block.columns, miss_share);
+    if (is_part) ns += demand.ids * route_ns(share);
 
     const bool pooled = table.pooling != Pooling::kNone;
     const bool partial_sums = is_part && pooled && !ranks_share_threads();
@@ -169,7 +190,8 @@ class InferenceCostModel : public CostModel {
     const ScalarType output_type = partial_sums ? ScalarType::kFloat32 : topology_.output_dtype;
     const double output_bytes =
         output_rows * columns * static_cast<double>(element_bytes(output_type));
-    ns += output_bytes / *costs_.write_gb_per_s;
+    ns += output_rows * *costs_.bag_ns + output_bytes / *costs_.write_gb_per_s +
+          cache_.write_miss_share() * output_bytes / kCacheLineBytes * *costs_.miss_line_ns;
 
     if (ranks_share_threads()) return {ns * kMsPerNs};
     const double input_bytes =
@@ -180,6 +202,7 @@ class InferenceCostModel : public CostModel {
   Topology topology_;
   CostConstants costs_;
   int64_t batch_size_;
+  CacheModel cache_;
 };
 
 }  // namespace
@@ -192,8 +215,8 @@ CostConstants effective_costs(const Topology& topology) {
   return costs;
 }
 
-std::unique_ptr<CostModel> make_inference_cost_model(const Topology& topology, int64_t batch_size) {
-  return std::make_unique<InferenceCostModel>(topology, batch_size);
+std::unique_ptr<CostModel> make_inference_cost_model(const Topology& topology, const Model& model) {
+  return std::make_unique<InferenceCostModel>(topology, model);
 }
 
 }  // namespace shardwright

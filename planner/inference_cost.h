@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include <cstdint>
 #include <memory>
 
 #include "shardwright/planner/cost_model.h"
@@ -12,6 +11,6 @@ namespace shardwright {
 // The topology's constants, with its device's default for each one that is unstated.
 CostConstants effective_costs(const Topology& topology);
 
-std::unique_ptr<CostModel> make_inference_cost_model(const Topology& topology, int64_t batch_size);
+std::unique_ptr<CostModel> make_inference_cost_model(const Topology& topology, const Model& model);
 
 }  // namespace shardwright

@@ -192,7 +192,7 @@ Problem make_problem(const Model& model, const Topology& topology, const Planner
   const bool torchrec_costs = options.cost_model == CostModelKind::kTorchRec;
   Problem problem{
       .tables = list_tables(model),
-      .costs = make_cost_model(options.cost_model, topology, model.batch_size),
+      .costs = make_cost_model(options.cost_model, topology, model),
       .rules = {.device = topology.compute_device,
                 .world_size = topology.world_size,
                 .torchrec_compatible = options.torchrec_compatible || torchrec_costs,

@@ -68,7 +68,7 @@ PlanReview review_plan(const Model& model, const Topology& topology, const Shard
     if (torchrec_costs && placed.sharding_type == ShardingType::kReplicated) placed.shards.clear();
   }
   review.estimate =
-      estimate_placement(*make_cost_model(options.cost_model, topology, model.batch_size), model,
+      estimate_placement(*make_cost_model(options.cost_model, topology, model), model,
                          topology.world_size, review.placement);
   if (torchrec_costs) {
     check_torchrec_bytes(topology, review);

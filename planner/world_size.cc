@@ -35,7 +35,7 @@ int most_ranks(const Topology& topology) {
 int ranks_for_rows(const Model& model, const Topology& topology, CostModelKind cost_model) {
   const Topology largest = with_world_size(topology, most_ranks(topology));
   const Topology in_place = complete_topology({.row_alignment = largest.resident_row_alignment()});
-  const auto costs = make_cost_model(cost_model, in_place, model.batch_size);
+  const auto costs = make_cost_model(cost_model, in_place, model);
   int64_t left = 0;
   for (const TableRef table : list_tables(model)) {
     left = saturating_add(left, whole_cost(*table.config, ShardingType::kTableWise, *costs).bytes);

@@ -30,7 +30,7 @@ int64_t PlanBreakdown::most_bytes() const {
 
 PlanBreakdown break_down(const Model& model, const Topology& topology, const Placement& placement,
                          CostModelKind cost_model) {
-  const auto costs = make_cost_model(cost_model, topology, model.batch_size);
+  const auto costs = make_cost_model(cost_model, topology, model);
   PlanBreakdown breakdown{
       cost_model, topology, model.batch_size, costs->ranks_share_threads(),
       estimate_placement(*costs, model, topology.world_size, placement).score_ms};

@@ -13,6 +13,14 @@ sw_library(
 )
 
 sw_test(
+    name = "calibration_test",
+    deps = [
+        "//core",
+        "//inference/calibration",
+    ],
+)
+
+sw_test(
     name = "inference_test",
     srcs = [
         "cases_test.cc",

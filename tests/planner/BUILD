@@ -28,6 +28,7 @@ sw_library(
 sw_test(
     name = "planner_test",
     srcs = [
+        "cache_model_test.cc",
         "cost_model_test.cc",
         "no_plan_test.cc",
         "planner_test.cc",

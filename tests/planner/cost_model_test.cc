@@ -22,23 +22,24 @@ TableConfig table_of(int64_t dim, DataType type = DataType::kInt8) {
       .tables[0];
 }
 
-std::unique_ptr<CostModel> inference(Serving serving, DeviceType device = DeviceType::kCpu) {
+// `extra` is the cost of a bag, a packed value, a remote route, a missed row and a missed line.
+std::unique_ptr<CostModel> inference(Serving serving, const std::array<double, 5>& extra = {}) {
   const CostConstants costs = {.shard_ns = 1000,
+                               .bag_ns = extra[0],
                                .id_ns = 3,
                                .cache_line_ns = 7,
                                .value_ns = 0.5,
-                               .route_ns = 11,
-                               .write_gb_per_s = 4,
+                               .packed_value_ns = extra[1], .route_ns = 11, .remote_route_ns = extra[2],
+                               .write_gb_per_s = 4, .miss_ns = extra[3], .miss_line_ns = extra[4], .cache_mb = 0, .zipf_exponent = 0,
                                .intra_host_gb_per_s = 10,
                                .inter_host_gb_per_s = 2,
                                .intra_host_message_us = 13,
                                .inter_host_message_us = 17};
   const Topology topology = complete_topology({.world_size = 4,
                                                .local_world_size = 2,
-                                               .compute_device = device,
                                                .serving = serving,
                                                .costs = costs});
-  return make_cost_model(CostModelKind::kInference, topology, 10);
+  return make_cost_model(CostModelKind::kInference, topology, model_of({table_of(60)}, 10));
 }
 
 constexpr Block kWhole = {.rows = 1000, .columns = 60};
@@ -62,6 +63,25 @@ TEST(InferenceCost, ACpuInOneProcessHasNoTrafficAndNoPartialSums) {
   EXPECT_DOUBLE_EQ(ns(costs->replica_cost(table_of(60), {2, true}, 1)),
                    1000 + (kLookupNs + kOutputBytes / 4) / 2);
   EXPECT_EQ(ns(costs->shard_cost(table_of(60), kRowWise, {.columns = 60})), 0);
+}
+
+TEST(InferenceCost, PricesBagsPackedValuesRemoteRoutesAndMisses) {
+  const auto added = [](Serving serving, const std::array<double, 5>& extra, const Block& block,
+                        DataType type = DataType::kInt8) {
+    const TableConfig table = table_of(60, type);
+    return ns(inference(serving, extra)->shard_cost(table, kRowWise, block)) -
+           ns(inference(serving)->shard_cost(table, kRowWise, block));
+  };
+  EXPECT_NEAR(added(Serving::kLocal, {2}, kWhole), 10 * 2, 1e-6);
+  EXPECT_NEAR(added(Serving::kFrontEnd, {2}, kQuarter), 10 * 2, 1e-6);  // A sum for every bag.
+  EXPECT_EQ(added(Serving::kLocal, {0, 2}, kWhole), 0);
+  EXPECT_NEAR(added(Serving::kLocal, {0, 2}, kWhole, DataType::kInt4), 50 * 60 * 2, 1e-6);
+  EXPECT_EQ(added(Serving::kLocal, {0, 0, 2}, kQuarter), 0);
+  EXPECT_EQ(added(Serving::kSameBatch, {0, 0, 2}, kQuarter), 0);
+  EXPECT_NEAR(added(Serving::kPerRank, {0, 0, 2}, kQuarter), 4 * 12.5 * 2, 1e-6);
+  // With no cache, every row and every line of the output misses.
+  EXPECT_NEAR(added(Serving::kLocal, {0, 0, 0, 2, 3}, kWhole), 50 * (2 + 3) + kOutputBytes / 64 * 3,
+              1e-6);
 }
 
 TEST(InferenceCost, APerRequestFeatureCostsItsOwnBags) {
@@ -133,7 +153,7 @@ TEST(InferenceCost, NarrowOutputsHalveTrafficButNotPartialSums) {
   Topology topology = gpu_ranks(2);
   topology.serving = Serving::kSameBatch;
   topology.output_dtype = ScalarType::kFloat16;
-  const auto costs = make_cost_model(CostModelKind::kInference, topology, 10);
+  const auto costs = make_cost_model(CostModelKind::kInference, topology, model_of({table_of(60)}, 10));
   EXPECT_DOUBLE_EQ(costs->shard_cost(table_of(60), kTableWise, kWhole).traffic_bytes, kOutputBytes);
   EXPECT_DOUBLE_EQ(costs->shard_cost(table_of(60), kRowWise, kQuarter).traffic_bytes,
                    2 * kOutputBytes);
@@ -177,7 +197,7 @@ TEST(TorchRecCost, AgreesWithTorchRec) {
     const Topology topology = complete_topology({.world_size = test.world_size,
                                                  .local_world_size = 8,
                                                  .compute_device = DeviceType::kCuda});
-    const auto costs = make_cost_model(CostModelKind::kTorchRec, topology, 512);
+    const auto costs = make_cost_model(CostModelKind::kTorchRec, topology, model);
     const ShardCost cost = costs->shard_cost(model.modules[0].tables[0], test.sharding, test.block);
     EXPECT_NEAR(cost.compute_ms + cost.traffic_bytes * costs->rank_cost(0).ms_per_traffic_byte,
                 test.ms, test.ms * 1e-12);

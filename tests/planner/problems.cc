@@ -54,7 +54,7 @@ TableConfig random_table(Random& random, int64_t most_rows, int world_size) {
 void limit_memory(Random& random, TestProblem& problem) {
   Topology& topology = problem.topology;
   const auto costs =
-      make_cost_model(problem.options.cost_model, topology, problem.model.batch_size);
+      make_cost_model(problem.options.cost_model, topology, problem.model);
   double bytes = 0;
   for (const TableConfig& table : problem.model.modules[0].tables) {
     const Block whole{.rows = table.rows(), .columns = table.embedding_dim};
@@ -107,8 +107,9 @@ TestProblem random_problem(uint64_t seed, int64_t most_rows) {
       .compute_device = one_of(random, {DeviceType::kCpu, DeviceType::kCuda}),
       .serving = static_cast<Serving>(random.between(0, 3)),
       .output_dtype = random.chance(0.2) ? ScalarType::kFloat16 : ScalarType::kFloat32,
-      // Low fixed costs make cuts pay even in tables this small.
+      // Low fixed costs make cuts pay even in tables this small, and a tiny cache makes them miss.
       .costs = {.shard_ns = 0.1,
+                .cache_mb = 0.001,
                 .intra_host_message_us = one_of(random, {0.0, 0.01}),
                 .inter_host_message_us = 0},
   });

@@ -40,7 +40,7 @@ TEST(Report, TheBreakdownAddsUpToTheEstimate) {
       model, topology, {{{"ebc", "cold", kRowWise, {2, 0}}, {"ebc", "hot", kReplicated}}});
   const PlanBreakdown plan = break_down(model, topology, placement, CostModelKind::kInference);
   const PlanEstimate estimate = estimate_placement(
-      *make_cost_model(CostModelKind::kInference, topology, 512), model, 3, placement);
+      *make_cost_model(CostModelKind::kInference, topology, model), model, 3, placement);
   for (int rank = 0; rank < 3; ++rank) {
     EXPECT_DOUBLE_EQ(plan.ranks[rank].time_ms(), estimate.ranks[rank].time_ms);
     EXPECT_EQ(plan.ranks[rank].bytes, estimate.ranks[rank].bytes);

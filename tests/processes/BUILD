@@ -41,3 +41,13 @@ sw_test(
         "//tests/support:scratch_folder",
     ],
 )
+
+sw_test(
+    name = "calibrate_test",
+    data = ["//configs:models"],
+    deps = [
+        "//formats",
+        "//tests/support:command_line",
+        "//tests/support:scratch_folder",
+    ],
+)
