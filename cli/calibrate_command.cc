@@ -182,9 +182,9 @@ class CalibrateCommand final : public GroupCommand {
     std::string messages = "not measured";
     if (!messages_.empty()) {
       const Topology& group = messages_.front().probe.topology;
-      messages = fmt::format("between {} processes on {}, {}", group.world_size,
-                             counted(group.host_of(group.world_size - 1) + 1, "host"),
-                             fitted(messages_));
+      messages =
+          fmt::format("between {} processes on {}, {}", group.world_size,
+                      counted(group.host_of(group.world_size - 1) + 1, "host"), fitted(messages_));
     }
     return fmt::format(
         "Measured by `shardwright calibrate`. Lookups: on one thread with {}, {}. Messages: {}.",

@@ -11,8 +11,8 @@
 #include <fmt/format.h>
 
 #include "shardwright/cli/command.h"
-#include "shardwright/cli/launcher.h"
 #include "shardwright/cli/group_command.h"
+#include "shardwright/cli/launcher.h"
 #include "shardwright/comm/rendezvous.h"
 #include "shardwright/core/error.h"
 

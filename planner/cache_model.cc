@@ -19,7 +19,7 @@ double popularity_up_to(double end, double exponent) {
 double output_bytes_per_batch(const TableConfig& table, int64_t batch_size, ScalarType type) {
   double rows = 0;
   for (size_t f = 0; f < table.feature_names.size(); ++f) {
-    rows += static_cast<double>(table.bags_per_batch(f, batch_size)) *
+    rows += static_cast<double>(std::max(table.bags_per_batch(f, batch_size), batch_size)) *
             (table.pooling == Pooling::kNone ? table.pooling_factors[f] : 1);
   }
   return rows * static_cast<double>(table.embedding_dim * element_bytes(type));

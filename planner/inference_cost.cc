@@ -57,6 +57,7 @@ struct Demand {
   double ids = 0;
   double bags = 0;
   double id_weight_bytes = 0;
+  double copied_rows = 0;  // Of the output, for the samples that share a bag with an earlier one.
 };
 
 class InferenceCostModel : public CostModel {
@@ -150,6 +151,8 @@ class InferenceCostModel : public CostModel {
       const double ids = bags * table.pooling_factors[f];
       demand.bags += bags;
       demand.ids += ids;
+      demand.copied_rows += std::max(static_cast<double>(batch_size_) - bags, 0.0) *
+                            (table.pooling == Pooling::kNone ? table.pooling_factors[f] : 1);
       if (table.is_weighted || table.position_weight_count(f) > 0) {
         demand.id_weight_bytes += ids * sizeof(float);
       }
@@ -186,7 +189,10 @@ class InferenceCostModel : public CostModel {
 
     const bool pooled = table.pooling != Pooling::kNone;
     const bool partial_sums = is_part && pooled && !ranks_share_threads();
-    const double output_rows = (pooled ? demand.bags : demand.ids) * (partial_sums ? 1 : share);
+    // Where ranks do not share threads, the caller makes the copies, whoever holds the shard.
+    const double copied_rows = ranks_share_threads() ? demand.copied_rows : 0;
+    const double output_rows =
+        ((pooled ? demand.bags : demand.ids) + copied_rows) * (partial_sums ? 1 : share);
     const ScalarType output_type = partial_sums ? ScalarType::kFloat32 : topology_.output_dtype;
     const double output_bytes =
         output_rows * columns * static_cast<double>(element_bytes(output_type));

@@ -67,9 +67,8 @@ PlanReview review_plan(const Model& model, const Topology& topology, const Shard
     // That is a violation by now, and TorchRec has no formula for it.
     if (torchrec_costs && placed.sharding_type == ShardingType::kReplicated) placed.shards.clear();
   }
-  review.estimate =
-      estimate_placement(*make_cost_model(options.cost_model, topology, model), model,
-                         topology.world_size, review.placement);
+  review.estimate = estimate_placement(*make_cost_model(options.cost_model, topology, model), model,
+                                       topology.world_size, review.placement);
   if (torchrec_costs) {
     check_torchrec_bytes(topology, review);
     warn_of_real_bytes(model, topology, review);

@@ -59,7 +59,9 @@ def main() -> None:
     options = parser.parse_args()
     shardwright = Shardwright.from_options(options)
 
-    print(f"TorchRec {version('torchrec')}. Our time over that of its plan: medians and ranges of {options.rounds} rounds.\n")
+    print(
+        f"TorchRec {version('torchrec')}. Our time over that of its plan: medians and ranges of {options.rounds} rounds.\n"
+    )
     print("| Workload | TorchRec's plan (ms) | Ours | Predicted | Ours without replicas | Predicted |\n|" + "---|" * 6)
     worst = 0.0
     with tempfile.TemporaryDirectory() as scratch:

@@ -82,7 +82,9 @@ def main() -> None:
         points = [ratios[subject.name, column] for subject in subjects for column in columns]
         return [statistics.median(abs(point[r] - 1) for point in points) for r in range(options.rounds)]
 
-    print("| Median error (range over rounds) |", " | ".join(with_range(median_errors([c]), ".0%") for c in COLUMNS), "|")
+    print(
+        "| Median error (range over rounds) |", " | ".join(with_range(median_errors([c]), ".0%") for c in COLUMNS), "|"
+    )
     print(f"\nMedian error over all {len(ratios)} points: **{with_range(median_errors(COLUMNS), '.1%')}**.")
     if statistics.median(median_errors(COLUMNS)) > MAX_MEDIAN_ERROR:
         sys.exit(f"error: that is over {MAX_MEDIAN_ERROR:.0%}")

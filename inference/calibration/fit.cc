@@ -74,8 +74,8 @@ CostConstants fit_lookup_costs(std::span<const Measurement> measurements, double
   // Time is not linear in the size of the cache, so each of these is tried.
   Fit best;
   for (const double cache_mb : {1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128}) {
-    const Fit fit = fit_unknowns(
-        measurements, {.cache_mb = cache_mb, .zipf_exponent = zipf_exponent}, kUnknowns);
+    const Fit fit = fit_unknowns(measurements,
+                                 {.cache_mb = cache_mb, .zipf_exponent = zipf_exponent}, kUnknowns);
     if (fit.mean_error < best.mean_error) best = fit;
   }
   return best.costs;

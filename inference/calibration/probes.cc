@@ -1,10 +1,10 @@
 #include "shardwright/inference/calibration/probes.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <map>
 #include <string>
+#include <utility>
 
 #include "shardwright/planner/cost_model.h"
 #include "shardwright/quant/checkpoint_names.h"
@@ -47,7 +47,7 @@ class FilledWeights final : public WeightSource {
   std::map<std::string, TensorInfo> tensors_;
 };
 
-// 24 such tables are far larger than a cache.
+// 25 such tables are far larger than a cache.
 int64_t many_rows(int64_t dim, DataType type = DataType::kInt8) {
   return std::min<int64_t>(16'000'000 / row_bytes(type, dim), 600'000);
 }
@@ -107,8 +107,17 @@ std::vector<Probe> lookup_probes() {
                         .batch_size = 64});
     }
     probes.push_back({.dim = 32, .pooling_factor = pooling_factor, .row_wise = true});
-    probes.push_back({.tables = 100, .dim = 32, .pooling_factor = pooling_factor, .batch_size = 1});
-    probes.push_back({.tables = 200, .rows = 2000, .dim = 64, .pooling_factor = pooling_factor / 2,
+    for (const auto& [dim, batch_size] : {std::pair(16, 1), {128, 1}, {64, 8}}) {
+      probes.push_back({.tables = 61,
+                        .rows = 20'000,
+                        .dim = dim,
+                        .pooling_factor = pooling_factor,
+                        .batch_size = batch_size});
+    }
+    probes.push_back({.tables = 201,
+                      .rows = 2000,
+                      .dim = 64,
+                      .pooling_factor = pooling_factor / 2,
                       .batch_size = 768});
   }
   return probes;

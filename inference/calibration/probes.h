@@ -15,13 +15,13 @@
 namespace shardwright {
 
 struct Probe {
-  int tables = 24;
+  int tables = 25;  // Odd, so that the rows of the output do not all compete for a few cache sets.
   int64_t rows = 500;
   int64_t dim = 0;
   DataType type = DataType::kInt8;
   double pooling_factor = 1;
   int64_t batch_size = 256;
-  bool row_wise = false;        // Each table on two ranks. Otherwise ranks take turns to hold one.
+  bool row_wise = false;         // Each table on two ranks. Otherwise ranks take turns to hold one.
   std::optional<int> only_rank;  // Holds every table.
   Topology topology = complete_topology({.world_size = 2});
 

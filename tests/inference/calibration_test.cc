@@ -22,7 +22,8 @@ constexpr CostConstants kLookups = {.shard_ns = 60,
                                     .cache_mb = 24,
                                     .zipf_exponent = 1.05};
 
-std::vector<Measurement> as_predicted(const std::vector<Probe>& probes, const CostConstants& costs) {
+std::vector<Measurement> as_predicted(const std::vector<Probe>& probes,
+                                      const CostConstants& costs) {
   std::vector<Measurement> measurements;
   measurements.reserve(probes.size());
   for (const Probe& probe : probes) measurements.push_back({probe, probe.predicted_ms(costs)});

@@ -110,8 +110,7 @@ struct Enumeration {
 
 std::optional<double> best_score_by_brute_force(const TestProblem& problem, double most_plans) {
   const int world_size = problem.topology.world_size;
-  const auto costs =
-      make_cost_model(problem.options.cost_model, problem.topology, problem.model);
+  const auto costs = make_cost_model(problem.options.cost_model, problem.topology, problem.model);
   Enumeration all{problem.topology, costs->ranks_share_threads()};
   double plans = 1;
   for (const TableConfig& table : problem.model.modules[0].tables) {

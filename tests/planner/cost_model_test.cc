@@ -29,16 +29,20 @@ std::unique_ptr<CostModel> inference(Serving serving, const std::array<double, 5
                                .id_ns = 3,
                                .cache_line_ns = 7,
                                .value_ns = 0.5,
-                               .packed_value_ns = extra[1], .route_ns = 11, .remote_route_ns = extra[2],
-                               .write_gb_per_s = 4, .miss_ns = extra[3], .miss_line_ns = extra[4], .cache_mb = 0, .zipf_exponent = 0,
+                               .packed_value_ns = extra[1],
+                               .route_ns = 11,
+                               .remote_route_ns = extra[2],
+                               .write_gb_per_s = 4,
+                               .miss_ns = extra[3],
+                               .miss_line_ns = extra[4],
+                               .cache_mb = 0,
+                               .zipf_exponent = 0,
                                .intra_host_gb_per_s = 10,
                                .inter_host_gb_per_s = 2,
                                .intra_host_message_us = 13,
                                .inter_host_message_us = 17};
-  const Topology topology = complete_topology({.world_size = 4,
-                                               .local_world_size = 2,
-                                               .serving = serving,
-                                               .costs = costs});
+  const Topology topology = complete_topology(
+      {.world_size = 4, .local_world_size = 2, .serving = serving, .costs = costs});
   return make_cost_model(CostModelKind::kInference, topology, model_of({table_of(60)}, 10));
 }
 
@@ -90,6 +94,9 @@ TEST(InferenceCost, APerRequestFeatureCostsItsOwnBags) {
   const ShardCost cost = inference(Serving::kFrontEnd)->shard_cost(table, kTableWise, kWhole);
   EXPECT_DOUBLE_EQ(ns(cost), 1000 + (kLookupNs + kOutputBytes / 4) / 5);
   EXPECT_DOUBLE_EQ(cost.traffic_bytes, (kInputBytes + kOutputBytes) / 5);
+  // One pool of threads also copies the two results to all ten samples.
+  EXPECT_DOUBLE_EQ(ns(inference(Serving::kLocal)->shard_cost(table, kTableWise, kWhole)),
+                   1000 + kLookupNs / 5 + kOutputBytes / 4);
 }
 
 TEST(InferenceCost, CountsTheCacheLinesThatRowsReallyTouch) {
@@ -153,7 +160,8 @@ TEST(InferenceCost, NarrowOutputsHalveTrafficButNotPartialSums) {
   Topology topology = gpu_ranks(2);
   topology.serving = Serving::kSameBatch;
   topology.output_dtype = ScalarType::kFloat16;
-  const auto costs = make_cost_model(CostModelKind::kInference, topology, model_of({table_of(60)}, 10));
+  const auto costs =
+      make_cost_model(CostModelKind::kInference, topology, model_of({table_of(60)}, 10));
   EXPECT_DOUBLE_EQ(costs->shard_cost(table_of(60), kTableWise, kWhole).traffic_bytes, kOutputBytes);
   EXPECT_DOUBLE_EQ(costs->shard_cost(table_of(60), kRowWise, kQuarter).traffic_bytes,
                    2 * kOutputBytes);

@@ -53,8 +53,7 @@ TableConfig random_table(Random& random, int64_t most_rows, int world_size) {
 
 void limit_memory(Random& random, TestProblem& problem) {
   Topology& topology = problem.topology;
-  const auto costs =
-      make_cost_model(problem.options.cost_model, topology, problem.model);
+  const auto costs = make_cost_model(problem.options.cost_model, topology, problem.model);
   double bytes = 0;
   for (const TableConfig& table : problem.model.modules[0].tables) {
     const Block whole{.rows = table.rows(), .columns = table.embedding_dim};
@@ -109,6 +108,7 @@ TestProblem random_problem(uint64_t seed, int64_t most_rows) {
       .output_dtype = random.chance(0.2) ? ScalarType::kFloat16 : ScalarType::kFloat32,
       // Low fixed costs make cuts pay even in tables this small, and a tiny cache makes them miss.
       .costs = {.shard_ns = 0.1,
+                .miss_ns = 5,
                 .cache_mb = 0.001,
                 .intra_host_message_us = one_of(random, {0.0, 0.01}),
                 .inter_host_message_us = 0},
