@@ -16,6 +16,23 @@ double popularity_up_to(double end, double exponent) {
   return power == 0 ? std::log(end) : std::expm1(power * std::log(end)) / power;
 }
 
+// The sum over rows of min(the draws that a row expects, 1).
+double capped_draws(double draws, double rows, double exponent) {
+  const double draws_of_first = draws / popularity_up_to(rows + 1, exponent);
+  if (draws_of_first <= 1) return draws;
+  if (std::log(draws_of_first) >= exponent * std::log(rows + 1)) return rows;
+  const double last_full = std::pow(draws_of_first, 1 / exponent);
+  return last_full - 1 + last_full * popularity_up_to((rows + 1) / last_full, exponent);
+}
+
+// How many different rows the draws reach, if the k-th most popular is drawn in proportion to
+// k^-exponent. A row that expects d draws is reached with probability 1 - e^-d. Two capped lines
+// follow that curve, with its slope at 0, and their sums have a closed form.
+double distinct_rows(double draws, double rows, double exponent) {
+  return 0.4 * capped_draws(1.9 * draws, rows, exponent) +
+         0.6 * capped_draws(0.4 * draws, rows, exponent);
+}
+
 double output_bytes_per_batch(const TableConfig& table, int64_t batch_size, ScalarType type) {
   double rows = 0;
   for (size_t f = 0; f < table.feature_names.size(); ++f) {
@@ -32,15 +49,6 @@ double cache_lines_per_row(DataType type, int64_t columns, int64_t row_alignment
   const int64_t grain = std::gcd(round_up(used_bytes, row_alignment), kCacheLineBytes);
   return static_cast<double>(round_up(used_bytes, grain) + kCacheLineBytes - grain) /
          kCacheLineBytes;
-}
-
-// A row counts in full if it expects a draw or more, and otherwise by the draws that it expects.
-double distinct_rows(double draws, double rows, double exponent) {
-  const double draws_of_first = draws / popularity_up_to(rows + 1, exponent);
-  if (draws_of_first <= 1) return draws;
-  if (std::log(draws_of_first) >= exponent * std::log(rows + 1)) return rows;
-  const double last_full = std::pow(draws_of_first, 1 / exponent);
-  return last_full - 1 + last_full * popularity_up_to((rows + 1) / last_full, exponent);
 }
 
 CacheModel::CacheModel(const Model& model, const Topology& topology, const CostConstants& costs)

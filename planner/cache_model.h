@@ -19,10 +19,6 @@ inline constexpr int64_t kCacheLineBytes = 64;
 // 2 lines; rows of 40 bytes touch 1.5.
 double cache_lines_per_row(DataType type, int64_t columns, int64_t row_alignment);
 
-// About how many different rows `draws` ids reach, if the k-th most popular of `rows` is drawn in
-// proportion to k^-exponent.
-double distinct_rows(double draws, double rows, double exponent);
-
 // Immutable, so safe to share between threads.
 class CacheModel {
  public:

@@ -60,7 +60,7 @@ def main() -> None:
     shardwright = Shardwright.from_options(options)
 
     print(
-        f"TorchRec {version('torchrec')}. Our time over that of its plan: medians and ranges of {options.rounds} rounds.\n"
+        f"TorchRec {version('torchrec')}. Our time over its plan's: medians and ranges of {options.rounds} rounds.\n"
     )
     print("| Workload | TorchRec's plan (ms) | Ours | Predicted | Ours without replicas | Predicted |\n|" + "---|" * 6)
     worst = 0.0
