@@ -138,6 +138,22 @@ TEST_P(Collectives, BroadcastAndUnevenAllGather) {
   });
 }
 
+TEST_P(Collectives, EachTakesMatricesOfNoRowsFromAllRanks) {
+  run(3, [](TestRank& me) {
+    const auto none = MutableTensorView::matrix(nullptr, ScalarType::kInt64, 0, 4);
+    const std::vector<TensorView> send(3, none);
+    const std::vector<MutableTensorView> receive(3, none);
+    me->all_gather(none, receive);
+    me->all_to_all(send, receive);
+    me->scatter(send, none, 1);
+    me->broadcast(none, 2);
+    me->all_reduce(none);
+    Values values = {me.rank};
+    me->all_reduce(writable(values));
+    EXPECT_EQ(values, Values{3});
+  });
+}
+
 TEST_P(Collectives, AllReduceSumsEveryTypeAtAnyLength) {
   run(3, [](TestRank& me) {
     for (const int64_t length : {0, 1, 2, 1001}) {

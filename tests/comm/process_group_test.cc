@@ -47,9 +47,12 @@ TEST(ProcessGroup, CarriesAModuleTreeAndTheCallersOwnCollectives) {
         at.rank == 0 ? at::kCPU : at::kMeta);
     const at::Tensor weight = at::arange(12.0).view({6, 2});
     if (at.rank == 0) ebc->parameters()[0].detach().copy_(weight);
-    shard_quant_model(*ebc,
-                      {.sharding_plan = ShardingPlan{{{"", "t", ShardingType::kRowWise, {0, 1}}}},
-                       .runtime = {.group = {communicator, 0}}});
+    {
+      const c10::InferenceMode sharding;
+      shard_quant_model(*ebc,
+                        {.sharding_plan = ShardingPlan{{{"", "t", ShardingType::kRowWise, {0, 1}}}},
+                         .runtime = {.group = {communicator, 0}}});
+    }
 
     const KeyedJaggedTensor features(make_batch({{"t", {{at.rank, 5}}}}));
     {

@@ -4,6 +4,7 @@
 
 #include "shardwright/core/batch_shape.h"
 #include "shardwright/inference/verify.h"
+#include "shardwright/tests/processes/small_model.h"
 #include "shardwright/tests/support/config_case.h"
 #include "shardwright/tests/support/expect_unsharded.h"
 #include "shardwright/tests/support/random_problem.h"
@@ -88,6 +89,17 @@ TEST_P(Answers, NoPlanOrWayOfServingChangesThem) {
       EXPECT_EQ(cut_batches > 0, world_size > 1);
     });
   }
+}
+
+TEST_P(Answers, ABatchOfNoneOnAllRanksOrOnOneIsServed) {
+  run(3, [](TestRank& me) {
+    const SmallModel small(me);
+    const ShardedModel model = small.load();
+    const SmallModel::Bags three = {{1, 89}, {}, {45}};
+    small.expect_right(model, SmallModel::batch({}));
+    small.expect_right(model, SmallModel::batch(me.rank == 1 ? SmallModel::Bags() : three));
+    small.expect_right(model, SmallModel::batch(three));
+  });
 }
 
 TEST_P(Answers, ANarrowWireOnlyRoundsThem) {

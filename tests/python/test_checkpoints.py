@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import json
 import os
 import pickle
 import re
@@ -12,10 +13,24 @@ import zipfile
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torchrec import EmbeddingBagCollection
 
 import shardwright
-from tests.python.models import Holder, Ranker, assert_close, assert_equal, batch, dlrm, plain_state, quantized
+from shardwright._torch import conversion
+from tests.python.models import (
+    Holder,
+    Ranker,
+    assert_close,
+    assert_equal,
+    bags,
+    batch,
+    dlrm,
+    plain_state,
+    quantized,
+    seeded,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -61,6 +76,41 @@ def test_the_command_serves_an_export_with_nothing_else(tmp_path, run, command):
     expected = {name: value for name, value in quantized(Ranker())(batch()).items() if not name.endswith(".ids")}
     assert_close(load_file(tmp_path / "output"), expected)
     assert shardwright.plan(tmp_path / "model").world_size == 3
+
+
+def test_an_export_that_safetensors_split_is_served_and_its_checksums_hold(tmp_path, exported):
+    tensors = load_file(tmp_path / "exported")
+    files = {name: f"part {i % 3}" for i, name in enumerate(tensors)}
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": files}))
+
+    def served():
+        with safe_open(tmp_path / "exported", "pt") as whole:
+            for file in set(files.values()):
+                save_file({n: t for n, t in tensors.items() if files[n] == file}, tmp_path / file, whole.metadata())
+        return shardwright.shard_quant_model(Ranker(), 2, checkpoint=index)[0](batch())
+
+    assert_close(served(), quantized(Ranker(), **TYPES)(batch()))
+    assert shardwright.describe(index) == shardwright.describe(tmp_path / "exported")
+    tensors["ebc.embedding_bags.watched.weight"][7, 9] ^= 1
+    with pytest.raises(shardwright.InvalidInputError, match="table 'watched' in 'ebc': .* is damaged"):
+        served()
+
+
+def test_names_of_any_kind(tmp_path):
+    names = ["with space", "a/b", "ユーザー", "😀", "<b>"]  # PyTorch allows no dot in a module's name.
+    model = seeded(Holder(**{"модель 1": EmbeddingBagCollection([bags(name) for name in names])}))
+    constraints = {name: {"sharding_types": ["row_wise"]} for name in names}
+    assert [table.name for table in shardwright.export(model, tmp_path / "名 前")] == names
+    shardwright.plan(tmp_path / "名 前", world_size=2, constraints=constraints).save(tmp_path / "plan")
+    plan = shardwright.Plan.load(tmp_path / "plan")
+    expected = quantized(model).get_submodule("модель 1")(batch(keys=names)).to_dict()
+    sharded, _ = shardwright.shard_quant_model(model, 2, sharding_plan=plan, checkpoint=tmp_path / "名 前")
+    assert_close(sharded.get_submodule("модель 1")(batch(keys=names)).to_dict(), expected)
+
+    torch.save({"model": {"ebc.embedding_bags.a.b.weight": torch.ones(2, 4)}}, tmp_path / "saved")
+    config = {"tables": [{"name": "a.b", "num_embeddings": 2, "embedding_dim": 4}]}
+    assert shardwright.convert(tmp_path / "saved", config, tmp_path / "dots")[0].name == "a.b"
 
 
 def test_max_error_chooses_types(tmp_path):
@@ -202,6 +252,28 @@ def test_convert_keeps_its_source(tmp_path):
     with pytest.raises(shardwright.InvalidInputError, match="would be overwritten"):
         shardwright.convert(tmp_path / "saved", Ranker("meta"), tmp_path / "saved")
     assert (tmp_path / "saved").read_bytes() == (tmp_path / "copy").read_bytes()
+    (tmp_path / "config").write_text(json.dumps(shardwright.describe(Ranker("meta"))))
+    with pytest.raises(shardwright.InvalidInputError, match="would be overwritten"):
+        shardwright.convert(tmp_path / "saved", tmp_path / "config", tmp_path / "config")
+
+
+@pytest.mark.parametrize("change", ["replaced", "truncated", "removed"])
+@pytest.mark.parametrize("save", [torch.save, lambda state, path: dcp.save(state, checkpoint_id=path)])
+def test_convert_never_mixes_two_versions_of_its_source(tmp_path, monkeypatch, save, change):
+    for name in ("source", "newer"):
+        save(seeded(Ranker(), len(name)).state_dict(), tmp_path / name)
+    old, new = (next((tmp_path / name).glob("*.distcp"), tmp_path / name) for name in ("source", "newer"))
+    actions = {"replaced": lambda: new.replace(old), "truncated": lambda: os.truncate(old, 99), "removed": old.unlink}
+    write = conversion.write_checkpoint
+
+    def change_and_write(*arguments, **options):
+        actions[change]()
+        return write(*arguments, **options)
+
+    monkeypatch.setattr(conversion, "write_checkpoint", change_and_write)
+    with pytest.raises(shardwright.InvalidInputError, match="No such" if change == "removed" else "while it was being"):
+        converted(tmp_path / "source")
+    assert not (tmp_path / "converted").exists()
 
 
 CONVERT_BOTH = """

@@ -122,6 +122,17 @@ TEST_P(EveryLayout, ManySharedBagsReachTheirSamples) {
   }
 }
 
+TEST(Lookup, TinyAndOddDimsGiveExactlyTheirValues) {
+  for (const DataType type : {DataType::kInt8, DataType::kInt4}) {
+    for (const int dim : {1, 3, 5, 7}) {
+      const ShardedModel model =
+          load_counting_tables({{"t", 4, dim, {}, Pooling::kSum, type}}, {every_layout("t")[0]});
+      EXPECT_EQ(rows_of(model.forward(make_batch({{"t", {{2}}}})).at("t").values),
+                Rows{counting(200, dim)});
+    }
+  }
+}
+
 TEST(Lookup, OutputsComeInDeclaredOrderWhateverTheTypesAndKeys) {
   const ShardedModel model = load_counting_tables(
       {{"t1", 8, 4}, {"u", 8, 8, {}, Pooling::kMean, DataType::kInt4}, {"t2", 8, 12}},

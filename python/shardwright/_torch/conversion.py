@@ -9,8 +9,8 @@ from shardwright._config import Config, Path, list_tables
 from shardwright._describe import Model, Options, describe
 from shardwright._errors import InvalidInputError
 from shardwright._torch.distributed_checkpoint import read_distributed_checkpoint
-from shardwright._torch.saved_file import read_saved_file
-from shardwright._torch.weights import Rows, Weights, WrittenTable, write_checkpoint
+from shardwright._torch.saved_file import SourceFile, read_saved_file
+from shardwright._torch.weights import Rows, Weights, WrittenTable, keep_inputs, write_checkpoint
 
 
 def convert(
@@ -34,11 +34,12 @@ def convert(
         split, max_error, **options: As for `export`.
     """
     config = describe(model, **options)
+    keep_inputs(path, model, options.get("topology"))
     source, output = pathlib.Path(source), pathlib.Path(path)
     try:
         if output.exists() and any(map(output.samefile, source.iterdir() if source.is_dir() else [source])):
             raise InvalidInputError(f"{str(output)!r} is part of the source, and would be overwritten")
-        tensors = read_distributed_checkpoint(source) if source.is_dir() else read_saved_file(source)
+        tensors = read_distributed_checkpoint(source) if source.is_dir() else read_saved_file(SourceFile(source))
     except OSError as error:
         raise InvalidInputError(f"cannot read {error.filename or str(source)!r}: {error.strerror}") from error
     origin = os.fsencode(source).decode(errors="backslashreplace")

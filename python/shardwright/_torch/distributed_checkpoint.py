@@ -7,14 +7,14 @@ The folder's `.metadata` lists the blocks that each tensor was saved in, and the
 import math
 import pickle
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from shardwright._errors import InvalidInputError
-from shardwright._torch.saved_file import StoredRows, read_saved_file
+from shardwright._torch.saved_file import SourceFile, StoredRows, read_saved_file
 from shardwright._torch.saved_layouts import named_dtype
 
 
@@ -43,7 +43,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 class _Block:
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
-    path: Path
+    source: SourceFile
     start: int
     size_bytes: int
 
@@ -67,14 +67,9 @@ class BlockRows:
         self._require_cover()
         stored = []
         for block in self.blocks:
-            try:
-                rows = read_saved_file(block.path, block.start, block.size_bytes).get("")
-            except OSError as error:
-                raise InvalidInputError(
-                    f"cannot read {self.name!r} from {str(block.path)!r}: {error.strerror}"
-                ) from error
+            rows = read_saved_file(block.source, block.start, block.size_bytes).get("")
             if rows is None or (rows.dtype, rows.shape) != (self.dtype, block.sizes):
-                raise InvalidInputError(f"{str(block.path)!r} does not hold the block of {self.name!r} that it should")
+                raise InvalidInputError(f"{str(block.source.path)!r} does not hold its block of {self.name!r}")
             stored.append(rows)
         return stored
 
@@ -117,6 +112,7 @@ def _list_tensors(metadata: Any, folder: Path) -> dict[str, BlockRows]:
     places = {
         (key.state["fqn"], key.state.get("offset")): place.state for key, place in metadata["storage_data"].items()
     }
+    source_of = cache(lambda file: SourceFile(folder / file))
     tensors = {}
     for name, entry in metadata["state_dict_metadata"].items():
         if not entry.state:  # A pickled Python value.
@@ -131,7 +127,7 @@ def _list_tensors(metadata: Any, folder: Path) -> dict[str, BlockRows]:
                 raise InvalidInputError(f"{name!r} in {str(folder)!r} is compressed; save it without extensions")
             if Path(place["relative_path"]).name != place["relative_path"]:
                 raise InvalidInputError(f"{str(folder)!r} puts {name!r} outside itself, in {place['relative_path']!r}")
-            blocks.append(_Block(offsets, sizes, folder / place["relative_path"], place["offset"], place["length"]))
+            blocks.append(_Block(offsets, sizes, source_of(place["relative_path"]), place["offset"], place["length"]))
         dtype, *_ = entry.state["properties"].state
         tensors[name] = BlockRows(name, dtype, entry.state["size"], blocks)
     return tensors

@@ -7,7 +7,7 @@ import torch
 from shardwright._config import Path
 from shardwright._describe import Options, describe
 from shardwright._torch.collections import find_collections, weights_of
-from shardwright._torch.weights import LazyState, WrittenTable, write_checkpoint
+from shardwright._torch.weights import LazyState, WrittenTable, keep_inputs, write_checkpoint
 
 
 def export(
@@ -32,5 +32,6 @@ def export(
         **options: Those of `describe`. The types, traffic, constraints and topology are stored in the config.
     """
     config = describe(model, **options)
+    keep_inputs(path, options.get("topology"))
     weights = weights_of(model.state_dict(destination=LazyState()), find_collections(model))
     return write_checkpoint(config, weights, path, split=split, max_error=max_error)

@@ -2,8 +2,11 @@
 
 import io
 import math
+import os
 import struct
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -17,11 +20,36 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # Of a zip record. It ends with the len
 _SMALL_READ = 1 << 16  # Elements.
 
 
+class SourceFile:
+    """A file as it is now. It is opened for each read, since a checkpoint may have more files than a process."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._version = _version_of(path.stat())
+
+    @contextmanager
+    def open(self) -> Iterator[io.BufferedReader]:
+        """Refuses, once the reading is done, a file that is no longer the same."""
+        try:
+            with self.path.open("rb") as file:
+                try:
+                    yield file
+                finally:
+                    if _version_of(os.fstat(file.fileno())) != self._version:
+                        raise InvalidInputError(f"{str(self.path)!r} was changed or replaced while it was being read")
+        except OSError as error:
+            raise InvalidInputError(f"cannot read {str(self.path)!r}: {error.strerror}") from error
+
+
+def _version_of(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 @dataclass(frozen=True)
 class StoredRows:
     """A strided tensor in a file."""
 
-    path: Path
+    source: SourceFile
     offset: int  # Of its first element, in bytes.
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -31,7 +59,7 @@ class StoredRows:
         shape = (count, *self.shape[1:]) if self.shape else ()
         if 0 in shape:
             return torch.empty(shape, dtype=self.dtype, device="cpu")
-        with self.path.open("rb") as file:
+        with self.source.open() as file:
             return self._read_block(file, begin * self.strides[0] if shape else 0, shape)
 
     def _read_block(self, file: io.BufferedReader, first: int, shape: tuple[int, ...]) -> torch.Tensor:
@@ -45,7 +73,7 @@ class StoredRows:
         data = bytearray(span * self.dtype.itemsize)
         file.seek(self.offset + first * self.dtype.itemsize)
         if file.readinto(data) != len(data):
-            raise InvalidInputError(f"{str(self.path)!r} is truncated, or changed while it was being read")
+            raise InvalidInputError(f"{str(self.source.path)!r} is truncated")
         return torch.frombuffer(data, dtype=self.dtype).as_strided(shape, self.strides)
 
 
@@ -75,21 +103,22 @@ class _Window(io.RawIOBase):
         return self._file.readinto(memoryview(buffer)[: max(self._size - self.tell(), 0)])
 
 
-def read_saved_file(path: Path, start: int = 0, size: int | None = None) -> dict[str, StoredRows]:
+def read_saved_file(source: SourceFile, start: int = 0, size: int | None = None) -> dict[str, StoredRows]:
     """The archive may be a range of the file. Tensors are named as `read_layouts` does."""
-    with path.open("rb") as file:
-        window = io.BufferedReader(_Window(file, start, path.stat().st_size if size is None else size))
+    with source.open() as file:
+        window = io.BufferedReader(_Window(file, start, os.fstat(file.fileno()).st_size if size is None else size))
         try:
             with zipfile.ZipFile(window) as archive:
-                return _list_tensors(archive, window, path, start)
+                return _list_tensors(archive, window, source, start)
         except (zipfile.BadZipFile, KeyError, struct.error) as error:
             raise InvalidInputError(
-                f"{str(path)!r} is not a whole archive as torch.save has written since PyTorch 1.6; for a safetensors "
-                "file, use `shardwright quantize`"
+                f"{str(source.path)!r} is not a whole archive as torch.save has written since PyTorch 1.6; for a "
+                "safetensors file, use `shardwright quantize`"
             ) from error
 
 
-def _list_tensors(archive: zipfile.ZipFile, window: IO[bytes], path: Path, start: int) -> dict[str, StoredRows]:
+def _list_tensors(archive: zipfile.ZipFile, window: IO[bytes], source: SourceFile, start: int) -> dict[str, StoredRows]:
+    path = source.path
     records = {record.filename.partition("/")[2]: record for record in archive.infolist()}  # All are in one folder.
     if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
         raise InvalidInputError(f"{str(path)!r} was saved on a big-endian machine")
@@ -111,5 +140,5 @@ def _list_tensors(archive: zipfile.ZipFile, window: IO[bytes], path: Path, start
         window.seek(record.header_offset)
         header_bytes = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(window.read(_LOCAL_HEADER.size)))
         offset = start + record.header_offset + header_bytes + first
-        tensors[name] = StoredRows(path, offset, layout.dtype, layout.shape, layout.strides)
+        tensors[name] = StoredRows(source, offset, layout.dtype, layout.shape, layout.strides)
     return tensors

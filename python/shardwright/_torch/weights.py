@@ -1,6 +1,7 @@
 """Named tensors that the C++ library reads a few rows at a time, from several threads."""
 
 import math
+import os
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -146,6 +147,13 @@ class WrittenTable:
     source_bytes: int
     written_bytes: int
     relative_rms_error: float | None  # None if it was quantized already.
+
+
+def keep_inputs(output: Path, *arguments: object) -> None:
+    """Refuses an output that is one of the arguments which are paths."""
+    for path in arguments:
+        if isinstance(path, str | os.PathLike) and os.path.exists(output) and os.path.samefile(output, path):
+            raise InvalidInputError(f"{os.fspath(output)!r} is also an input, and would be overwritten")
 
 
 def write_checkpoint(

@@ -1,0 +1,21 @@
+load("//tools:rules.bzl", "sw_library", "sw_test")
+
+sw_library(
+    name = "mutate",
+    testonly = True,
+    srcs = ["mutate.cc"],
+    hdrs = ["mutate.h"],
+    copts = ["-O1"],
+    deps = ["//core"],
+)
+
+sw_test(
+    name = "fuzz_test",
+    data = ["//tests/formats:version_1"],
+    deps = [
+        ":mutate",
+        "//inference",
+        "//tests/support:expect_unsharded",
+        "//tests/support:scratch_folder",
+    ],
+)
