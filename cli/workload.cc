@@ -49,7 +49,8 @@ void shrink(Workload& workload, int64_t max_rows) {
 }
 
 int64_t table_bytes(const ShardedModel& model) {
-  return std::accumulate(model.rank_bytes().begin(), model.rank_bytes().end(), int64_t{0});
+  const std::vector<int64_t> bytes = model.rank_bytes();
+  return std::accumulate(bytes.begin(), bytes.end(), int64_t{0});
 }
 
 std::map<ShardingType, int64_t> count_types(const ShardingPlan& plan) {

@@ -63,12 +63,22 @@ ShardResult shard(const std::function<void(Inputs&)>& prepare, const ShardOption
     prepare(inputs);
     plan = choose_plan(*inputs.model, options);
   }
-  ShardedModel sharded =
-      ShardedModel::load(*inputs.model, options.topology, plan, *inputs.weights, options.runtime);
+  ShardedModel sharded = ShardedModel::load(*inputs.model, options.topology, plan, *inputs.weights,
+                                            with_checkpoint_reader(options.runtime));
   return {std::move(sharded), std::move(plan)};
 }
 
 }  // namespace
+
+RuntimeOptions with_checkpoint_reader(RuntimeOptions options) {
+  if (options.open_checkpoint) return options;
+  options.open_checkpoint = [](const std::filesystem::path& checkpoint, const Model& model) {
+    auto file = std::make_shared<const SafetensorsFile>(checkpoint);
+    reconcile_with_checkpoint(model, *file);
+    return file;
+  };
+  return options;
+}
 
 ShardingPlan choose_plan(const Model& model, const ShardOptions& options) {
   const Model completed = complete_model(model);

@@ -29,6 +29,9 @@ struct ShardResult {
   ShardingPlan plan;  // With every shard stated.
 };
 
+// `options` with the open_checkpoint that reads safetensors, unless they have one.
+RuntimeOptions with_checkpoint_reader(RuntimeOptions options);
+
 // The plan that shard_quant_model() would apply, validated and with every shard stated. Throws
 // ErrorKind::kNoPlan, with the cause and remedies, if none fits.
 ShardingPlan choose_plan(const Model& model, const ShardOptions& options);

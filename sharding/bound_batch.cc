@@ -112,12 +112,16 @@ std::string BoundBatch::name_bag(size_t feature, int64_t bag) const {
 
 int64_t BoundBatch::count_bad_ids() const {
   int64_t bad_ids = 0;
-  for (const Demand& demand : schedule_->demands) {
-    const KeyRange& range = range_of(demand.feature);
-    const int64_t id_count = demand.table->stripes.front().resident.id_count;
-    const TensorView ids = batch_->values.slice_rows(range.first_id, range.ids);
-    for_each_index(ids, [&](int64_t id) { bad_ids += id < kPrunedId || id >= id_count ? 1 : 0; });
-  }
+  for (const Demand& demand : schedule_->demands) bad_ids += count_bad_ids(demand);
+  return bad_ids;
+}
+
+int64_t BoundBatch::count_bad_ids(const Demand& demand) const {
+  const KeyRange& range = range_of(demand.feature);
+  const int64_t id_count = demand.table->stripes.front().resident.id_count;
+  const TensorView ids = batch_->values.slice_rows(range.first_id, range.ids);
+  int64_t bad_ids = 0;
+  for_each_index(ids, [&](int64_t id) { bad_ids += id < kPrunedId || id >= id_count ? 1 : 0; });
   return bad_ids;
 }
 

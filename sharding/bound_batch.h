@@ -50,6 +50,7 @@ class BoundBatch {
   // Reads every id, for a caller that must know before any is looked up. An id counts once for each
   // table that reads it.
   int64_t count_bad_ids() const;
+  int64_t count_bad_ids(const Demand& demand) const;
 
   // Throws for the first id that is out of range, which is the same under every plan.
   [[noreturn]] void refuse_bad_id() const;

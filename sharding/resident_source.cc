@@ -4,6 +4,7 @@
 #include <cstring>
 #include <map>
 
+#include "shardwright/core/error.h"
 #include "shardwright/quant/checkpoint_names.h"
 #include "shardwright/quant/cuda/transfer.h"
 #include "shardwright/quant/row_codec.h"
@@ -29,9 +30,9 @@ void gather_rows(const ResidentTable& table, int64_t begin, const MutableTensorV
 
 class ResidentSource final : public WeightSource {
  public:
-  explicit ResidentSource(std::shared_ptr<const ResidentWeights> weights)
-      : weights_(std::move(weights)) {
-    for (const ResidentTable& table : weights_->tables()) {
+  ResidentSource(std::shared_ptr<const Version> version, std::shared_ptr<Gate> gate)
+      : version_(std::move(version)), gate_(std::move(gate)), row_updates_(version_->row_updates) {
+    for (const ResidentTable& table : version_->weights->tables()) {
       const TableConfig& config = *table.table.config;
       const std::string prefix = table_prefixes(table.table).front();
       const int64_t width = checkpoint_row_bytes(config.type(), config.embedding_dim);
@@ -63,6 +64,12 @@ class ResidentSource final : public WeightSource {
   void read_rows(const std::string& name, int64_t begin, int64_t count,
                  std::byte* out) const override {
     const Entry& entry = entries_.at(name);
+    const Gate::Pass pass(*gate_);
+    if (version_->row_updates != row_updates_) {
+      refuse(
+          "the model's rows were updated while its weights were being read; hold updates back, "
+          "and read them again");
+    }
     if (entry.table != nullptr) {
       gather_rows(*entry.table, begin,
                   MutableTensorView::matrix(out, ScalarType::kUInt8, count, entry.info.shape[1]));
@@ -83,15 +90,17 @@ class ResidentSource final : public WeightSource {
     entries_[name] = {{view.type, {view.rows()}}, nullptr, view};
   }
 
-  std::shared_ptr<const ResidentWeights> weights_;
+  const std::shared_ptr<const Version> version_;
+  const std::shared_ptr<Gate> gate_;
+  const int64_t row_updates_;
   std::map<std::string, Entry> entries_;
 };
 
 }  // namespace
 
-std::shared_ptr<const WeightSource> as_weight_source(
-    std::shared_ptr<const ResidentWeights> weights) {
-  return std::make_shared<ResidentSource>(std::move(weights));
+std::shared_ptr<const WeightSource> as_weight_source(std::shared_ptr<const Version> version,
+                                                     std::shared_ptr<Gate> gate) {
+  return std::make_shared<ResidentSource>(std::move(version), std::move(gate));
 }
 
 }  // namespace shardwright

@@ -3,12 +3,14 @@
 #include <memory>
 
 #include "shardwright/core/weight_source.h"
-#include "shardwright/sharding/resident_weights.h"
+#include "shardwright/sharding/gate.h"
+#include "shardwright/sharding/version.h"
 
 namespace shardwright {
 
 // Presents shards as an unsplit quantized checkpoint. Rows are put together as they are read.
-std::shared_ptr<const WeightSource> as_weight_source(
-    std::shared_ptr<const ResidentWeights> weights);
+// The caller is inside the gate. A read throws if rows have been updated since.
+std::shared_ptr<const WeightSource> as_weight_source(std::shared_ptr<const Version> version,
+                                                     std::shared_ptr<Gate> gate);
 
 }  // namespace shardwright

@@ -60,7 +60,7 @@ struct ResidentTable {
   std::span<const float> position_weights(size_t feature) const;
 };
 
-// A snapshot: it never changes once built, so any number of threads may read it.
+// Once it is built, only the bytes of its rows change, and only by row_update.h.
 class ResidentWeights {
  public:
   struct LoadOptions {

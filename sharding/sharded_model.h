@@ -5,8 +5,12 @@
 
 #include <array>
 #include <cstdint>
+#include <filesystem>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "shardwright/core/batch.h"
@@ -20,6 +24,7 @@
 #include "shardwright/sharding/device/gpu_call.h"
 #include "shardwright/sharding/group_options.h"
 #include "shardwright/sharding/outputs.h"
+#include "shardwright/sharding/stats.h"
 
 namespace shardwright {
 
@@ -37,6 +42,9 @@ struct RuntimeOptions {
   ProgressCallback load_progress;
   GroupOptions group;
   GpuOptions gpu;
+  // How reload() opens a checkpoint for the model. shard_quant_model() fills it in.
+  std::function<std::shared_ptr<const WeightSource>(const std::filesystem::path&, const Model&)>
+      open_checkpoint;
 };
 
 // A handle: copies share the weights, which are freed with the last of them. Every method may be
@@ -44,7 +52,8 @@ struct RuntimeOptions {
 //
 // In a group, every rank calls load(). Each forward() or forward_into() is then a turn, which the
 // other ranks must take too, by one of those, sit_out(), serve() or stop(). A batch that is refused
-// still takes its turn.
+// still takes its turn. update_rows() and reload() are not turns: one rank calls them, or all do,
+// and the others take part from within their next turn.
 class ShardedModel {
  public:
   // Completes and validates the model, the topology and the plan, and only then loads the shards
@@ -60,6 +69,27 @@ class ShardedModel {
   // throws for a bad id, the views hold no meaningful values.
   int64_t forward_into(const Batch& batch, std::span<const MutableTensorView> matrices,
                        const GpuCall& on_gpu = {}) const;
+
+  // The next three change the weights for every handle, while requests go on; docs/serving.md has
+  // the rules. A request sees one version throughout. If they throw, nothing has changed on any
+  // rank. Changes are made one at a time.
+
+  // Replaces rows of a table, named "<module path>/<table>" or by a name that is unique. `ids` is
+  // an int32 or int64 vector, and `rows` fp32, fp16 or bf16 [ids, dim], on any device. Of several
+  // rows for one id, the last counts.
+  ChangeReport update_rows(std::string_view table, const TensorView& ids,
+                           const TensorView& rows) const;
+
+  // Loads new weights for model() beside the old ones, and swaps them in. The plan stays unless
+  // another is given, for the same world size. CUDA graphs must be captured anew.
+  ChangeReport reload(const std::filesystem::path& checkpoint,
+                      const std::optional<ShardingPlan>& plan = {},
+                      const ProgressCallback& progress = {}) const;
+  ChangeReport reload(const WeightSource& source, const std::optional<ShardingPlan>& plan = {},
+                      const ProgressCallback& progress = {}) const;
+
+  // It holds no request up.
+  ServingStats stats() const;
 
   // For calls on GPUs that did not wait: those under GpuOptions::defer_errors, and replays of a
   // CUDA graph. Waits for the GPUs, and throws if any batch since the last check was bad. Otherwise
@@ -89,12 +119,14 @@ class ShardedModel {
   const OutputLayout& layout() const;
   const Model& model() const;
   const Topology& topology() const;
-  // What each rank holds.
-  const std::vector<int64_t>& rank_bytes() const;
+  // The plan that is serving, with every shard stated, and what each rank holds under it.
+  ShardingPlan plan() const;
+  std::vector<int64_t> rank_bytes() const;
 
   // The weights as an unsplit quantized checkpoint, to save or to shard anew. Read it under
-  // model(), which states every table's type. It keeps the weights alive. Refused in a group of
-  // several ranks, where no process has them all.
+  // model(), which states every table's type. It is of one version: it keeps that alive through a
+  // reload, and throws if it is read after an update of its rows. Refused in a group of several
+  // ranks, where no process has them all.
   std::shared_ptr<const WeightSource> weights() const;
 
  private:

@@ -59,9 +59,7 @@ def main() -> None:
     options = parser.parse_args()
     shardwright = Shardwright.from_options(options)
 
-    print(
-        f"TorchRec {version('torchrec')}. Our time over its plan's: medians and ranges of {options.rounds} rounds.\n"
-    )
+    print(f"TorchRec {version('torchrec')}. Our time over its plan's: medians and ranges of {options.rounds} rounds.\n")
     print("| Workload | TorchRec's plan (ms) | Ours | Predicted | Ours without replicas | Predicted |\n|" + "---|" * 6)
     worst = 0.0
     with tempfile.TemporaryDirectory() as scratch:

@@ -213,7 +213,7 @@ void quantize_inference_model(torch::nn::Module& root, const QuantizeModelOption
       on_one_rank.tables.push_back({module.path, table.name, ShardingType::kTableWise, {0}});
     }
   }
-  RuntimeOptions runtime = options.runtime;
+  RuntimeOptions runtime = with_checkpoint_reader(options.runtime);
   runtime.group = {};  // Each process quantizes its own tree.
   const DeviceId device = device_of(*collections.front().tables);
   if (runtime.gpu.indices.empty()) runtime.gpu.indices = {device.index};
@@ -247,7 +247,18 @@ ShardedModel engine_of(const torch::nn::Module& root) {
   if (collections.empty()) refuse("the module has no embedding collections");
   const FoundCollection& first = collections.front();
   if (!first.tables->quantized()) refuse("collection {} is not sharded", in_quotes(first.path));
+  for (const FoundCollection& other : collections) {
+    const std::optional<QuantizedTables>& tables = other.tables->quantized();
+    if (!tables || &tables->engine.model() == &first.tables->quantized()->engine.model()) continue;
+    refuse("collections {} and {} were not sharded together; pass one of them, or shard them anew",
+           in_quotes(first.path), in_quotes(other.path));
+  }
   return first.tables->quantized()->engine;
+}
+
+ChangeReport update_rows(const torch::nn::Module& root, std::string_view table,
+                         const at::Tensor& ids, const at::Tensor& rows) {
+  return engine_of(root).update_rows(table, view_tensor(ids, "ids"), view_tensor(rows, "rows"));
 }
 
 Model model_of(const torch::nn::Module& root) { return model_of(find_collections(root)); }

@@ -16,10 +16,15 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "shardwright/inference/quantize.h"
 #include "shardwright/inference/shard.h"
+
+namespace at {
+class Tensor;
+}
 
 namespace torch::nn {
 class Module;
@@ -89,8 +94,14 @@ ShardedModule<Pointer> shard_quant_model(Pointer root, const std::filesystem::pa
   return {std::move(root), std::move(plan)};
 }
 
-// The engine behind a sharded tree, for its serve(), stop(), sit_out() and check_deferred().
+// The engine behind a quantized or sharded tree, for its reload(), stats(), serve(), stop(),
+// sit_out() and check_deferred(). Refused unless one call made all the collections.
 ShardedModel engine_of(const torch::nn::Module& root);
+
+// ShardedModel::update_rows() of that engine, for tensors. Like its reload(), it may overlap
+// lookups.
+ChangeReport update_rows(const torch::nn::Module& root, std::string_view table,
+                         const at::Tensor& ids, const at::Tensor& rows);
 
 // The tree's tables as plain values, to plan ahead or to write as a config.
 Model model_of(const torch::nn::Module& root);

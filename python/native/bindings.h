@@ -6,6 +6,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cstdint>
 #include <string>
 
 #include "shardwright/formats/config_json.h"
@@ -25,8 +26,15 @@ inline ShardingPlan plan_from(const std::string& text) {
   return parse_plan(parse_json(text, "plan"));
 }
 
+// A ProgressCallback that lets Ctrl-C end a long load.
+inline void check_signals(int64_t /*done*/, int64_t /*total*/) {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 void bind_planning(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_live_model(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_processes(nb::module_& module);
 

@@ -16,6 +16,7 @@
 
 #include "shardwright/core/batch_shape.h"
 #include "shardwright/formats/batch_file.h"
+#include "shardwright/inference/shard.h"
 #include "shardwright/python/native/arrays.h"
 #include "shardwright/python/native/bindings.h"
 #include "shardwright/python/native/python_transport.h"
@@ -39,12 +40,6 @@ auto measure(const Batch& batch) {
   return std::tuple(shape.samples, std::move(keys));
 }
 
-// Lets Ctrl-C end a long load.
-void check_signals(int64_t /*done*/, int64_t /*total*/) {
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
 RuntimeOptions runtime_from(const std::string& text, const ProcessGroup* group) {
   const JsonValue json = parse_json(text, "options");
   RuntimeOptions runtime{.bad_ids = json.at("bad_ids").as_enum<BadIds>(),
@@ -55,7 +50,7 @@ RuntimeOptions runtime_from(const std::string& text, const ProcessGroup* group) 
   if (const auto gpus = json.find("gpus")) {
     runtime.gpu.indices = gpus->as_list([](const JsonValue& index) { return index.as_int(0); });
   }
-  return runtime;
+  return with_checkpoint_reader(std::move(runtime));
 }
 
 class Engine {
@@ -121,31 +116,7 @@ class Engine {
     return result;
   }
 
-  // Each tensor's name, type and shape, as in an unsplit checkpoint.
-  auto weight_specs() {
-    std::vector<std::tuple<std::string, std::string, std::vector<int64_t>>> result;
-    for (const std::string& name : weights().names()) {
-      const TensorInfo info = *weights().find(name);
-      result.emplace_back(name, name_of(info.type), info.shape);
-    }
-    return result;
-  }
-
-  nb::object read_rows(const std::string& name, int64_t begin, int64_t count) {
-    const WeightSource& source = weights();
-    const std::optional<TensorInfo> info = source.find(name);
-    if (!info || begin < 0 || count < 0 || count > info->shape[0] - begin) {
-      refuse("the model has no {} from row {} of {}", counted(count, "row"), begin,
-             in_quotes(name));
-    }
-    const Tensor rows = info->shape.size() == 1 ? Tensor::vector(info->type, count)
-                                                : Tensor::matrix(info->type, count, info->shape[1]);
-    {
-      const nb::gil_scoped_release released;
-      source.read_rows(name, begin, count, rows.view.data);
-    }
-    return to_capsule(rows);
-  }
+  const ShardedModel& model() const { return *model_; }
 
  private:
   explicit Engine(ShardedModel model) : model_(new ShardedModel(std::move(model)), destroy) {}
@@ -164,14 +135,7 @@ class Engine {
     delete model;
   }
 
-  // Needs the GIL.
-  const WeightSource& weights() {
-    if (!weights_) weights_ = model_->weights();
-    return *weights_;
-  }
-
   std::shared_ptr<const ShardedModel> model_;
-  std::shared_ptr<const WeightSource> weights_;
 };
 
 }  // namespace
@@ -216,8 +180,9 @@ void bind_engine(nb::module_& module) {
       .def("gpu", &Engine::gpu)
       .def("forward", &Engine::forward)
       .def("outputs", &Engine::outputs)
-      .def("weight_specs", &Engine::weight_specs)
-      .def("read_rows", &Engine::read_rows);
+      .def(
+          "live", [](const Engine& engine) { return &engine.model(); },
+          nb::rv_policy::reference_internal);
 }
 
 }  // namespace shardwright::python

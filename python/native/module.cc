@@ -38,6 +38,7 @@ NB_MODULE(_native, module) {  // NOLINT
   nanobind::register_exception_translator(python::translate);
   python::bind_planning(module);
   python::bind_engine(module);
+  python::bind_live_model(module);
   python::bind_checkpoints(module);
   python::bind_processes(module);
 }

@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     from shardwright._torch.conversion import convert
     from shardwright._torch.exporting import export
     from shardwright._torch.modules import ShardedEmbeddingBagCollection, ShardedEmbeddingCollection
+    from shardwright._torch.serving import Change, Stats, TableStats, reload, stats, update_rows
     from shardwright._torch.sharding import quantize_inference_model, shard_quant_model, stop
     from shardwright._torch.weights import WrittenTable
 
 __all__ = [
+    "Change",
     "Config",
     "Error",
     "InvalidInputError",
@@ -33,7 +35,9 @@ __all__ = [
     "Shard",
     "ShardedEmbeddingBagCollection",
     "ShardedEmbeddingCollection",
+    "Stats",
     "TableSharding",
+    "TableStats",
     "UnavailableError",
     "WrittenTable",
     "check_plan",
@@ -43,21 +47,30 @@ __all__ = [
     "plan",
     "profile",
     "quantize_inference_model",
+    "reload",
     "save_batch",
     "shard_quant_model",
+    "stats",
     "stop",
+    "update_rows",
 ]
 
 _TORCH_MODULES = {
+    "Change": "serving",
     "ShardedEmbeddingBagCollection": "modules",
     "ShardedEmbeddingCollection": "modules",
+    "Stats": "serving",
+    "TableStats": "serving",
     "WrittenTable": "weights",
     "convert": "conversion",
     "export": "exporting",
     "quantize_inference_model": "sharding",
+    "reload": "serving",
     "save_batch": "batches",
     "shard_quant_model": "sharding",
+    "stats": "serving",
     "stop": "sharding",
+    "update_rows": "serving",
 }
 
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.

@@ -97,6 +97,10 @@ struct LookupTask {
 struct LookupKernel {
   TaskTable<LookupTask> table;
   Faults* faults = nullptr;  // May be null if no task has an `output`.
+  // For a CUDA graph, which may outlive the shards. Unless the first is null, the kernel reads them
+  // only while the two are equal, and otherwise reports Faults::kStaleGraph.
+  const uint64_t* reloads = nullptr;
+  uint64_t reloads_at_capture = 0;
 
   int64_t blocks() const { return table.blocks; }
 };
@@ -207,6 +211,7 @@ struct CopyKernel {
   int64_t from_strides[2] = {};  // In elements.
   int64_t to_strides[2] = {};
   const int64_t* from_rows = nullptr;  // Unless null, row r comes from this one.
+  const int64_t* to_rows = nullptr;    // Likewise, it goes to this one. They all differ.
 
   int64_t blocks() const { return ceil_div(rows * columns, kBlockThreads); }
 };

@@ -230,6 +230,10 @@ SHARDWRIGHT_BODY void look_up_chunk(const LookupTask& task, int64_t thread, Faul
 template <typename Block>
 SHARDWRIGHT_BODY void run_block(const LookupKernel& kernel, Block& block) {
   run_task(kernel.table, block, [&](const LookupTask& task, int64_t thread) {
+    if (kernel.reloads != nullptr && load(kernel.reloads) != kernel.reloads_at_capture) {
+      if (thread == 0) atomic_or(&kernel.faults->malformed, Faults::kStaleGraph);
+      return;
+    }
     switch (task.shard.type) {
       case DataType::kInt8:
         return look_up_chunk<DataType::kInt8>(task, thread, kernel.faults);

@@ -54,6 +54,7 @@ struct Faults {
   static constexpr uint32_t kLengths = 1;  // Lengths or offsets do not add up to the ids.
   static constexpr uint32_t kInverseIndex = 2;
   static constexpr uint32_t kLongBag = 4;  // More ids than position weights.
+  static constexpr uint32_t kStaleGraph = 8;
 
   uint64_t bad_ids = 0;
   // One of the bad ids, if there are any.

@@ -70,8 +70,9 @@ SHARDWRIGHT_BODY void run_block(const CopyKernel& kernel, Block& block) {
     const int64_t bytes = kernel.element_bytes;
     const std::byte* from =
         kernel.from + (from_row * kernel.from_strides[0] + column * kernel.from_strides[1]) * bytes;
+    const int64_t to_row = kernel.to_rows == nullptr ? row : load(kernel.to_rows + row);
     std::byte* to =
-        kernel.to + (row * kernel.to_strides[0] + column * kernel.to_strides[1]) * bytes;
+        kernel.to + (to_row * kernel.to_strides[0] + column * kernel.to_strides[1]) * bytes;
     if (bytes == 8) return store_as(to, load_as<uint64_t>(from));
     if (bytes == 4) return store_as(to, load_as<uint32_t>(from));
     if (bytes == 2) return store_as(to, load_as<uint16_t>(from));

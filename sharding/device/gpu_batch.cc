@@ -103,9 +103,13 @@ cuda::Indices GpuBatch::bag_of_sample(size_t feature) const {
   return cuda::Indices::of(inverse_indices_.row(static_cast<int64_t>(bound_.key_of(feature))));
 }
 
-void GpuBatch::refuse_faults() {
+void GpuBatch::fetch_whole() {
   fetched_ = fetch(batch_, true, stream_);
   bound_.bind(fetched_);
+}
+
+void GpuBatch::refuse_faults() {
+  fetch_whole();
   bound_.refuse_bad_id();
 }
 

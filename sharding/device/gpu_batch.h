@@ -39,6 +39,11 @@ class GpuBatch {
   }
   cuda::Indices bag_of_sample(size_t feature) const;
 
+  // Whether bound() knows each key's ids.
+  bool is_measured() const { return !fetched_.keys.empty(); }
+  // Binds a copy on the host, ids and all.
+  void fetch_whole();
+
   // Throws the error for faults that the kernels found.
   [[noreturn]] void refuse_faults();
 

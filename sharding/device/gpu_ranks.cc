@@ -39,8 +39,16 @@ GpuRank::GpuRank(int rank_number, cuda::Gpu& rank_gpu, int64_t planned_buffer_by
       gpu(rank_gpu),
       stream(gpu.new_stream()),
       buffer_bytes(std::max(planned_buffer_bytes, gpu.granule_bytes())),
-      deferred_faults(gpu.allocate(sizeof(cuda::Faults))) {
+      deferred_faults(gpu.allocate(sizeof(cuda::Faults))),
+      reloads_on_gpu(gpu.allocate(sizeof(reloads))) {
   clear_deferred_faults();
+  set_reloads(0);
+}
+
+void GpuRank::set_reloads(uint64_t count) {
+  reloads = count;
+  stream->upload(reloads_on_gpu.get(), reinterpret_cast<const std::byte*>(&count), sizeof(count));
+  stream->synchronize();
 }
 
 void GpuRank::clear_deferred_faults() {
@@ -72,6 +80,23 @@ GpuRanks::GpuRanks(std::span<const Footprint> footprints, const GpuOptions& opti
            format_bytes(bytes), index, format_bytes(available));
     }
     for (const auto& peer : table_bytes) gpu.share_with(cuda::open_gpu(peer.first));
+  }
+}
+
+void GpuRanks::synchronize() {
+  for (const GpuRank& rank : ranks_) rank.gpu.synchronize();
+}
+
+void GpuRanks::take_over_from(GpuRanks& old) {
+  old.synchronize();
+  // A replay that starts later sees the new count. Freeing the shards waits for any other.
+  for (GpuRank& rank : old.ranks_) rank.set_reloads(rank.reloads + 1);
+  for (GpuRank& rank : ranks_) {
+    GpuRank& before = old.at(rank.number);
+    rank.deferred_faults.swap(before.deferred_faults);
+    rank.reloads_on_gpu.swap(before.reloads_on_gpu);
+    rank.counted_bad_ids = before.counted_bad_ids;
+    rank.reloads = before.reloads;
   }
 }
 

@@ -20,6 +20,7 @@ struct GpuRank {
   GpuRank(int rank_number, cuda::Gpu& rank_gpu, int64_t planned_buffer_bytes);
 
   void clear_deferred_faults();
+  void set_reloads(uint64_t count);
 
   const int number;
   cuda::Gpu& gpu;
@@ -30,8 +31,11 @@ struct GpuRank {
   std::mutex turn;
   const int64_t buffer_bytes;
 
-  const Memory deferred_faults;  // A cuda::Faults, for the calls that do not wait.
+  // The rest is handed on from version to version, because CUDA graphs hold its addresses.
+  Memory deferred_faults;        // A cuda::Faults, for the calls that do not wait.
   uint64_t counted_bad_ids = 0;  // Those of them that have been reported. Guarded by `turn`.
+  uint64_t reloads = 0;
+  Memory reloads_on_gpu;  // The same, for a graph to compare with the number at its capture.
 };
 
 class GpuRanks {
@@ -47,6 +51,13 @@ class GpuRanks {
 
   // The rank that runs a call: the first on the batch's GPU.
   GpuRank& home_of(const Batch& batch);
+
+  // Waits for all work on the ranks' GPUs.
+  void synchronize();
+
+  // For a reload, while no call runs. Deferred errors are kept, and graphs that were captured with
+  // `old` no longer read its shards.
+  void take_over_from(GpuRanks& old);
 
  private:
   std::deque<GpuRank> ranks_;

@@ -164,8 +164,13 @@ void GpuRequest::add_check(const OutputUse& output) {
   checks_.push_back(check);
 }
 
-void GpuRequest::look_up_at_home() {
-  scratch_.stream().launch(cuda::LookupKernel{lookups_.upload(scratch_), batch_.faults()});
+void GpuRequest::look_up_at_home(const GpuRank& home) {
+  cuda::LookupKernel kernel{lookups_.upload(scratch_), batch_.faults()};
+  if (scratch_.stream().is_capturing()) {
+    kernel.reloads = reinterpret_cast<const uint64_t*>(home.reloads_on_gpu.get());
+    kernel.reloads_at_capture = home.reloads;
+  }
+  scratch_.stream().launch(kernel);
 }
 
 void GpuRequest::finish() {

@@ -6,7 +6,7 @@
 //
 //   GpuRequest request(...);      checks the batch's shape, and counts the routes' ids
 //   ...                           sends request.routes() off, and sets where their replies will lie
-//   request.look_up_at_home();    while the other ranks work
+//   request.look_up_at_home(...); while the other ranks work
 //   ...                           makes the stream wait for the replies
 //   request.finish();             assembles them, and expands shared bags
 
@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "shardwright/sharding/device/gpu_batch.h"
+#include "shardwright/sharding/device/gpu_ranks.h"
 #include "shardwright/sharding/device/id_router.h"
 
 namespace shardwright {
@@ -34,7 +35,7 @@ class GpuRequest {
   // If any output is gathered: the same on all ranks that were given the same batch and outputs.
   uint64_t digest() const { return digest_; }
 
-  void look_up_at_home();
+  void look_up_at_home(const GpuRank& home);
   void finish();
 
  private:

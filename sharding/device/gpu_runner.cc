@@ -9,6 +9,7 @@
 #include "shardwright/sharding/device/peer_lookups.h"
 #include "shardwright/sharding/group/group.h"
 #include "shardwright/sharding/output_buffers.h"
+#include "shardwright/sharding/tally.h"
 
 namespace shardwright {
 namespace {
@@ -33,9 +34,19 @@ class GpuRunner::Call {
       refuse("a call in a group of processes cannot be captured in a CUDA graph");
     }
     const std::vector<MutableTensorView> matrices = provide(batch.bound(), *stream);
+    if (is_deferred && runner.group_ != nullptr) {
+      earlier_faults_ = scratch.bytes(sizeof(cuda::Faults));
+      copy_faults(earlier_faults_, home.deferred_faults.get());
+    }
     batch.stage(scratch, is_deferred ? deferred_faults_of(home)
                                      : scratch.upload(std::vector<cuda::Faults>(1)));
     request.emplace(runner.schedule_, home.number, batch, matrices, scratch);
+  }
+
+  // For a call that will be made again, and would report its faults twice.
+  void take_back_faults() const {
+    if (earlier_faults_ != nullptr) copy_faults(home.deferred_faults.get(), earlier_faults_);
+    stream->synchronize();
   }
 
   GpuRank& home;
@@ -45,6 +56,14 @@ class GpuRunner::Call {
   cuda::Scratch scratch;
   GpuBatch batch;
   std::optional<GpuRequest> request;
+
+ private:
+  void copy_faults(std::byte* to, std::byte* from) const {
+    const int gpu = home.gpu.id().index;
+    stream->copy({gpu, to}, {gpu, from}, sizeof(cuda::Faults));
+  }
+
+  std::byte* earlier_faults_ = nullptr;
 };
 
 GpuRunner::GpuRunner(const Schedule& schedule, const Topology& topology,
@@ -54,42 +73,51 @@ GpuRunner::GpuRunner(const Schedule& schedule, const Topology& topology,
       ranks_(*schedule.weights->gpus()),
       group_(group) {}
 
-int64_t GpuRunner::run(const Batch& batch, const GpuCall& given, const Provide& provide) const {
-  std::optional<Call> call;
+int64_t GpuRunner::run(const Batch& batch, const GpuCall& given, Tally& tally,
+                       const Provide& provide) const {
+  Call call(*this, batch, given, provide);
   if (group_ == nullptr) {
-    call.emplace(*this, batch, given, provide);
-    PeerLookups peers(ranks_, call->scratch);
-    peers.start(call->request->routes(), call->batch);
-    call->request->look_up_at_home();
+    PeerLookups peers(ranks_, call.scratch);
+    peers.start(call.request->routes(), call.batch);
+    call.request->look_up_at_home(call.home);
     peers.join();
   } else {
     GpuCarrier carrier(group_->carrier_setup());
+    carrier.ask(*call.request, call.batch, call.scratch);
+    call.request->look_up_at_home(call.home);
     try {
-      call.emplace(*this, batch, given, provide);
-      carrier.ask(*call->request, call->batch, call->scratch);
-      call->request->look_up_at_home();
-    } catch (...) {
-      group_->sit_out(std::current_exception());
+      group_->look_up(carrier);
+    } catch (const Group::Summons&) {
+      call.take_back_faults();
       throw;
     }
-    group_->look_up(carrier);
   }
-  call->request->finish();
-  if (call->is_deferred) return 0;
+  call.request->finish();
+  if (call.is_deferred) {
+    tally.count_unseen_ids();
+    return 0;
+  }
 
-  const cuda::Faults faults = cuda::download(call->batch.faults(), 1, *call->stream).front();
-  if (is_error(faults)) call->batch.refuse_faults();
-  return static_cast<int64_t>(faults.bad_ids);
+  const cuda::Faults faults = cuda::download(call.batch.faults(), 1, *call.stream).front();
+  if (is_error(faults)) call.batch.refuse_faults();
+  const auto skipped_ids = static_cast<int64_t>(faults.bad_ids);
+  if (skipped_ids > 0) call.batch.fetch_whole();  // The kernels do not count by table.
+  if (call.batch.is_measured()) {
+    tally.count_ids(call.batch.bound(), skipped_ids);
+  } else {
+    tally.count_unseen_ids();
+  }
+  return skipped_ids;
 }
 
 bool GpuRunner::is_error(const cuda::Faults& faults) const {
   return faults.malformed != 0 || (faults.bad_ids > 0 && options_.bad_ids == BadIds::kError);
 }
 
-Outputs GpuRunner::forward(const Batch& batch, const GpuCall& call) const {
+Outputs GpuRunner::forward(const Batch& batch, const GpuCall& call, Tally& tally) const {
   Outputs outputs{schedule_.base.layout};
   const OutputLayout& layout = *outputs.layout;
-  outputs.skipped_ids = run(batch, call, [&](const BoundBatch& bound, cuda::Stream& stream) {
+  outputs.skipped_ids = run(batch, call, tally, [&](const BoundBatch& bound, cuda::Stream& stream) {
     if (!call.allocate && stream.is_capturing()) {
       refuse("a CUDA graph needs outputs that stay where they are; capture forward_into()");
     }
@@ -114,8 +142,8 @@ Outputs GpuRunner::forward(const Batch& batch, const GpuCall& call) const {
 }
 
 int64_t GpuRunner::forward_into(const Batch& batch, std::span<const MutableTensorView> matrices,
-                                const GpuCall& call) const {
-  return run(batch, call, [&](const BoundBatch& bound, cuda::Stream& stream) {
+                                const GpuCall& call, Tally& tally) const {
+  return run(batch, call, tally, [&](const BoundBatch& bound, cuda::Stream& stream) {
     check_output_buffers(matrices, *schedule_.base.layout, bound, stream.gpu().id());
     return std::vector(matrices.begin(), matrices.end());
   });
@@ -154,6 +182,9 @@ int64_t GpuRunner::check_deferred() const {
 }
 
 void GpuRunner::refuse_deferred(const cuda::Faults& faults) const {
+  if ((faults.malformed & cuda::Faults::kStaleGraph) != 0) {
+    refuse("a CUDA graph was replayed after a reload, and looked nothing up; capture it again");
+  }
   if ((faults.malformed & cuda::Faults::kLengths) != 0) {
     refuse("in an earlier batch, the lengths or offsets did not add up to the ids");
   }

@@ -16,6 +16,7 @@ namespace shardwright {
 
 class BoundBatch;
 class Group;
+class Tally;
 
 // Any number of threads may call. Its arguments must outlive it.
 class GpuRunner {
@@ -24,9 +25,10 @@ class GpuRunner {
   GpuRunner(const Schedule& schedule, const Topology& topology, const RuntimeOptions& options,
             Group* group);
 
-  Outputs forward(const Batch& batch, const GpuCall& call) const;
+  // In a group, these two are for Group::run().
+  Outputs forward(const Batch& batch, const GpuCall& call, Tally& tally) const;
   int64_t forward_into(const Batch& batch, std::span<const MutableTensorView> matrices,
-                       const GpuCall& call) const;
+                       const GpuCall& call, Tally& tally) const;
   std::vector<int64_t> output_rows(const Batch& batch, const GpuCall& call) const;
   DeviceId output_device(const Batch& batch) const;
   int64_t check_deferred() const;
@@ -36,7 +38,7 @@ class GpuRunner {
   // Lists the matrices to write.
   using Provide = std::function<std::vector<MutableTensorView>(const BoundBatch&, cuda::Stream&)>;
 
-  int64_t run(const Batch& batch, const GpuCall& given, const Provide& provide) const;
+  int64_t run(const Batch& batch, const GpuCall& given, Tally& tally, const Provide& provide) const;
   bool is_error(const cuda::Faults& faults) const;
   [[noreturn]] void refuse_deferred(const cuda::Faults& faults) const;
 

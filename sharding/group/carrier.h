@@ -26,7 +26,7 @@ struct CarrierSetup {
   std::shared_ptr<const ResidentWeights> weights;
   int rank = 0;
   bool same_batch = false;
-  std::vector<int64_t> quotas;  // As in LoadedRank.
+  std::vector<int64_t> quotas;  // As in Version.
 };
 
 // The first three are called only on a rank that has a batch.

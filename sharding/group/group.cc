@@ -13,77 +13,165 @@ namespace shardwright {
 // A round's header, from one rank to another.
 struct Group::Status {
   Load load;
-  int64_t has_batch = 0;
-  int64_t has_more = 0;  // Pieces of it, after this one.
-  int64_t is_leaving = 0;
-  uint64_t version = 0;
+  int32_t has_batch = 0;
+  int32_t has_more = 0;  // Pieces of it, after this one.
+  int32_t is_leaving = 0;
+  int32_t has_complaint = 0;  // It is heard only if there is no meeting.
+  Business business = Business::kNone;
+  int32_t unused = 0;
+  uint64_t version_digest = 0;
   uint64_t request_digest = 0;  // Under same_batch.
 };
 
-Group::Group(const LoadedRank& loaded, const RuntimeOptions& options)
-    : communicator_(options.group.communicator),
-      setup_{loaded.weights, communicator_->rank(), loaded.topology.serving == Serving::kSameBatch,
-             loaded.quotas},
-      route_options_{communicator_->rank(), communicator_->world_size(), setup_.same_batch,
-                     options.group.wire_dtype},
-      version_(loaded.version) {
+Group::Group(LiveWeights& live, const RuntimeOptions& options)
+    : live_(live),
+      options_(options),
+      communicator_(*options.group.communicator),
+      route_options_{communicator_.rank(), communicator_.world_size(),
+                     live.topology().serving == Serving::kSameBatch, options.group.wire_dtype},
+      meetings_(live, options, [this] { adopt_version(); }) {
   const std::lock_guard lock(mutex_);
-  if (loaded.weights->gpus() == nullptr) on_host_.emplace(setup_, options.executor);
-  if (loaded.topology.serving == Serving::kFrontEnd) {
-    heartbeat_ = std::thread(&Group::keep_in_touch, this);
-  }
+  adopt_version();
+  has_heartbeat_ = live.topology().serving == Serving::kFrontEnd;
+  if (has_heartbeat_) start_watching();
 }
 
 Group::~Group() {
-  if (!heartbeat_.joinable()) return;
-  complaint_of([&] { leave(); });  // A broken group needs no stopping.
-  {
-    const std::lock_guard lock(mutex_);
-    stopped_ = true;
+  std::unique_lock lock(mutex_);
+  if (has_heartbeat_) {
+    lock.unlock();
+    complaint_of([&] { leave(); });  // A broken group needs no stopping.
+    lock.lock();
   }
-  stopping_.notify_all();
-  heartbeat_.join();
+  stopped_ = true;
+  changed_.notify_all();
+  lock.unlock();
+  if (watcher_.joinable()) watcher_.join();
+}
+
+void Group::adopt_version() {
+  const std::shared_ptr<const Version> version = live_.current();
+  on_host_.reset();
+  setup_ = {version->weights, route_options_.rank, route_options_.same_batch, version->quotas};
+  digest_ = version->digest;
+  if (version->weights->gpus() == nullptr) on_host_.emplace(setup_, options_.executor);
 }
 
 void Group::require_running() const {
-  if (stopped_) refuse("the group has stopped, and takes no more batches");
+  if (stopped_) refuse("the group has stopped, and takes no more batches or changes");
+}
+
+void Group::run(const std::function<void()>& request) {
+  const std::lock_guard lock(mutex_);
+  require_running();
+  const auto attempt = [&] {
+    has_taken_turn_ = false;
+    try {
+      request();
+    } catch (...) {
+      if (!has_taken_turn_) {
+        take_empty_turn(false, setup_.same_batch ? std::current_exception() : nullptr);
+      }
+      throw;
+    }
+  };
+  while (!try_step(attempt)) {
+  }
 }
 
 void Group::look_up(const Request& request) {
-  const std::lock_guard lock(mutex_);
-  require_running();
   on_host_->ask(request);
   take_turn(*on_host_, true, false);
 }
 
-void Group::look_up(Carrier& carrier) {
-  const std::lock_guard lock(mutex_);
-  require_running();
-  take_turn(carrier, true, false);
-}
+void Group::look_up(Carrier& carrier) { take_turn(carrier, true, false); }
 
-void Group::sit_out(const std::exception_ptr& reason) {
-  const std::lock_guard lock(mutex_);
-  require_running();
-  take_empty_turn(false, route_options_.same_batch ? reason : nullptr);
+void Group::sit_out() {
+  run([&] { take_empty_turn(false); });
 }
 
 void Group::leave() {
   const std::lock_guard lock(mutex_);
-  while (!stopped_) stopped_ = take_empty_turn(true);
-  stopping_.notify_all();
+  while (!stopped_) try_step([&] { stopped_ = take_empty_turn(true); });
+  meetings_.call_off_reload(complaint_of([&] { require_running(); }));
+  changed_.notify_all();
 }
 
-void Group::keep_in_touch() {
-  const auto interval = heartbeat_interval(*communicator_);
+ChangeReport Group::update_rows(const RowUpdate& update, const std::exception_ptr& complaint) {
+  return propose({.business = Business::kUpdate, .update = &update, .complaint = complaint});
+}
+
+ChangeReport Group::reload(const ReloadOrder& order) {
+  return propose({.business = Business::kStartReload, .order = &order});
+}
+
+ChangeReport Group::propose(Motion motion) {
+  {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return !meetings_.is_reloading(); });
+    require_running();
+    call_meeting(motion);
+  }
+  return motion.outcome.get().report;
+}
+
+bool Group::try_step(const std::function<void()>& step) {
+  std::optional<Summons> summons;
+  try {
+    step();
+    return true;
+  } catch (Summons& heard) {
+    summons = std::move(heard);
+  }
+  attend(*summons, nullptr);
+  return false;
+}
+
+void Group::call_meeting(Motion& own) {
+  try {
+    Round round(communicator_, "lookup");
+    confer(round, {.business = own.business, .version_digest = digest_}, nullptr, nullptr);
+  } catch (const Summons& summons) {
+    attend(summons, &own);
+  }
+}
+
+void Group::attend(const Summons& summons, Motion* own) {
+  meetings_.hold(summons.business, own);
+  last_turn_ = Clock::now();
+  if (meetings_.is_reloading()) {
+    if (const auto failure = complaint_of([&] { start_watching(); })) {
+      meetings_.call_off_reload(failure);
+    }
+  }
+  changed_.notify_all();
+}
+
+void Group::start_watching() {
+  if (!watcher_.joinable()) watcher_ = std::thread(&Group::watch, this);
+  changed_.notify_all();
+}
+
+void Group::watch() {
   std::unique_lock lock(mutex_);
   while (!stopped_) {
-    if (std::chrono::steady_clock::now() < last_turn_ + interval) {
-      stopping_.wait_until(lock, last_turn_ + interval);
-      continue;
+    const bool is_reloading = meetings_.is_reloading();
+    const Clock::time_point due =
+        is_reloading ? meetings_.next_due() : last_turn_ + heartbeat_interval(communicator_);
+    if (!is_reloading && !has_heartbeat_) {
+      changed_.wait(lock);
+    } else if (Clock::now() < due) {
+      changed_.wait_until(lock, due);
+    } else if (is_reloading) {
+      Motion motion{Business::kContinueReload};
+      const std::exception_ptr failure = complaint_of([&] { call_meeting(motion); });
+      if (failure) meetings_.call_off_reload(failure);
+      changed_.notify_all();
+    } else {
+      // If the group broke, the next call says so.
+      complaint_of([&] { try_step([&] { take_empty_turn(false); }); });
+      last_turn_ = Clock::now();
     }
-    complaint_of([&] { take_empty_turn(false); });  // If the group broke, the next call says so.
-    last_turn_ = std::chrono::steady_clock::now();
   }
 }
 
@@ -95,14 +183,15 @@ bool Group::take_empty_turn(bool leaving, const std::exception_ptr& complaint) {
 
 bool Group::take_turn(Carrier& carrier, bool has_batch, bool leaving,
                       const std::exception_ptr& complaint) {
+  has_taken_turn_ = true;
   const bool same_batch = setup_.same_batch;
   bool is_first = true;
   std::exception_ptr failure;  // Of this rank's request alone.
   std::vector<Status> heard;
   std::vector<Load> loads;
-  const auto any = [&](int64_t Status::* flag) { return std::ranges::any_of(heard, flag); };
+  const auto any = [&](int32_t Status::* flag) { return std::ranges::any_of(heard, flag); };
   do {
-    Status own{.is_leaving = leaving, .version = version_};
+    Status own{.is_leaving = leaving, .version_digest = digest_};
     if (has_batch) {
       failure = complaint_of([&] {
         if (is_first && same_batch) own.request_digest = carrier.request_digest();
@@ -112,7 +201,7 @@ bool Group::take_turn(Carrier& carrier, bool has_batch, bool leaving,
     }
     const bool asking = own.has_batch != 0;
 
-    Round round(*communicator_, "lookup");
+    Round round(communicator_, "lookup");
     heard = confer(round, own, asking ? &carrier : nullptr,
                    same_batch && failure ? failure : complaint);
     loads.resize(heard.size());
@@ -122,9 +211,10 @@ bool Group::take_turn(Carrier& carrier, bool has_batch, bool leaving,
     has_batch = own.has_more != 0;
   } while (any(&Status::has_more));
 
-  last_turn_ = std::chrono::steady_clock::now();
-  if (!leaving && !same_batch && !heartbeat_.joinable() && any(&Status::is_leaving)) {
-    heartbeat_ = std::thread(&Group::keep_in_touch, this);
+  last_turn_ = Clock::now();
+  if (!leaving && !same_batch && !has_heartbeat_ && any(&Status::is_leaving)) {
+    has_heartbeat_ = true;
+    start_watching();
   }
   if (failure) std::rethrow_exception(failure);
   return std::ranges::all_of(heard, &Status::is_leaving);
@@ -133,21 +223,28 @@ bool Group::take_turn(Carrier& carrier, bool has_batch, bool leaving,
 std::vector<Group::Status> Group::confer(Round& round, Status own, const Carrier* asker,
                                          const std::exception_ptr& complaint) const {
   const size_t ranks = setup_.quotas.size();
+  own.has_complaint = complaint ? 1 : 0;
   std::vector<Note> notes(ranks);
   for (size_t rank = 0; rank < ranks; ++rank) {
     if (asker != nullptr && !setup_.same_batch) own.load = asker->load_for(static_cast<int>(rank));
     notes[rank] = std::bit_cast<Note>(own);
   }
-  notes = round.confer(notes, complaint);
+  notes = round.confer(notes);
   std::vector<Status> heard(ranks);
   for (size_t rank = 0; rank < ranks; ++rank) {
-    const Status& theirs = heard[rank] = std::bit_cast<Status>(notes[rank]);
-    if (theirs.version != heard[0].version) {
-      refuse("ranks 0 and {} called models with different weights or plans", rank);
-    }
-    if (!route_options_.same_batch) continue;
-    if (theirs.has_batch != heard[0].has_batch ||
-        theirs.request_digest != heard[0].request_digest) {
+    heard[rank] = std::bit_cast<Status>(notes[rank]);
+    if (heard[rank].version_digest == heard[0].version_digest) continue;
+    refuse("ranks 0 and {} called models with different weights or plans", rank);
+  }
+  if (std::ranges::any_of(heard, [](const Status& s) { return s.business != Business::kNone; })) {
+    Summons summons{std::vector<Business>(ranks)};
+    std::ranges::transform(heard, summons.business.begin(), &Status::business);
+    throw std::move(summons);
+  }
+  if (std::ranges::any_of(heard, &Status::has_complaint)) round.confer(Note{}, complaint);
+  for (size_t rank = 0; setup_.same_batch && rank < ranks; ++rank) {
+    if (heard[rank].has_batch != heard[0].has_batch ||
+        heard[rank].request_digest != heard[0].request_digest) {
       refuse("serving is same_batch, but ranks 0 and {} have different batches or outputs", rank);
     }
   }

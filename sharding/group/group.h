@@ -1,51 +1,73 @@
-// One rank's part in serving: the rounds of requests.
+// One rank's part in serving: the rounds of requests, and the meetings at which weights change.
 //
 // A round is a header, then ids, then outputs, and leaves out a step in which nothing would move.
 // Every rank is in every round, whether it has a batch, has a bad one, or is only serving.
+//
+// Any rank's header may call a meeting instead. All then attend, from whichever call they are in,
+// and afterwards start that call over. So a meeting is not a turn, and no request spans one.
 
 #pragma once
 
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <thread>
 #include <vector>
 
 #include "shardwright/comm/round.h"
+#include "shardwright/sharding/group/fair_mutex.h"
 #include "shardwright/sharding/group/host_carrier.h"
-#include "shardwright/sharding/group/load_rank.h"
+#include "shardwright/sharding/group/meetings.h"
 
 namespace shardwright {
 
-// Any thread may call. Calls take turns.
+// Any thread may call. Calls take turns. Its arguments must outlive it.
 class Group {
  public:
-  Group(const LoadedRank& loaded, const RuntimeOptions& options);
+  // What look_up() throws to run(), if there is a meeting first.
+  struct Summons {
+    std::vector<Business> business;  // By rank.
+  };
+
+  Group(LiveWeights& live, const RuntimeOptions& options);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   // Stops, if other ranks are waiting for that.
   ~Group();
 
   RouteOptions route_options() const { return route_options_; }
-  const CarrierSetup& carrier_setup() const { return setup_; }
 
+  // Runs a request, which calls look_up() once, with the group to itself. One that throws before
+  // that still takes its turn; under same_batch all ranks then fail with it.
+  void run(const std::function<void()>& request);
+
+  // These three are only for such a request.
+  const CarrierSetup& carrier_setup() const { return setup_; }
   void look_up(const Request& request);
   // With a carrier that has been given its batch.
   void look_up(Carrier& carrier);
 
-  // Takes the rank's turn without a batch. Under same_batch all ranks fail, for `reason` if given.
-  void sit_out(const std::exception_ptr& reason);
+  // Takes the rank's turn without a batch.
+  void sit_out();
 
   // Answers the others until every rank has called this.
   void leave();
 
+  // Both wait for a reload that is under way. `complaint` is why the update is no good.
+  ChangeReport update_rows(const RowUpdate& update, const std::exception_ptr& complaint);
+  ChangeReport reload(const ReloadOrder& order);
+
  private:
   struct Status;
+  using Clock = std::chrono::steady_clock;
 
+  void adopt_version();
   void require_running() const;
+  // Returns false if `step` was summoned to a meeting, which has then been held.
+  bool try_step(const std::function<void()>& step);
   // Rounds until no rank has more of a batch. Returns whether every rank is leaving.
   bool take_turn(Carrier& carrier, bool has_batch, bool leaving,
                  const std::exception_ptr& complaint = {});
@@ -53,22 +75,31 @@ class Group {
   // `asker` is null unless this rank has a piece in the round.
   std::vector<Status> confer(Round& round, Status own, const Carrier* asker,
                              const std::exception_ptr& complaint) const;
-  void keep_in_touch();
+  ChangeReport propose(Motion motion);
+  void call_meeting(Motion& own);
+  void attend(const Summons& summons, Motion* own);
+  void start_watching();
+  void watch();
 
-  const std::shared_ptr<Communicator> communicator_;
-  const CarrierSetup setup_;
+  LiveWeights& live_;
+  const RuntimeOptions& options_;
+  Communicator& communicator_;
   const RouteOptions route_options_;
-  const uint64_t version_;
 
-  std::mutex mutex_;  // Guards all that follows.
-  bool stopped_ = false;
+  FairMutex mutex_;  // Guards all that follows.
+  CarrierSetup setup_;
+  uint64_t digest_ = 0;                 // The version's.
   std::optional<HostCarrier> on_host_;  // Unless the rank is a GPU.
+  Meetings meetings_;
+  bool has_taken_turn_ = false;  // The request that is running.
+  bool stopped_ = false;
 
-  // A rank that serves waits in a round, and cannot tell idle from dead. So the others, while they
-  // have no calls, take empty turns on a thread of their own.
-  std::chrono::steady_clock::time_point last_turn_ = std::chrono::steady_clock::now();
-  std::condition_variable stopping_;
-  std::thread heartbeat_;
+  // A thread of the group's own keeps a reload going. And a rank that serves waits in a round, and
+  // cannot tell idle from dead, so the others take empty turns there while they have no calls.
+  bool has_heartbeat_ = false;
+  Clock::time_point last_turn_ = Clock::now();
+  std::condition_variable_any changed_;
+  std::thread watcher_;
 };
 
 }  // namespace shardwright

@@ -11,7 +11,6 @@
 #include "shardwright/comm/together.h"
 #include "shardwright/core/digest.h"
 #include "shardwright/core/error.h"
-#include "shardwright/core/plan_check.h"
 #include "shardwright/quant/cuda/gpu.h"
 #include "shardwright/sharding/device/gpu_ranks.h"
 #include "shardwright/sharding/group/fingerprint.h"
@@ -43,7 +42,7 @@ std::vector<int64_t> count_quotas(const Model& model, const Topology& topology,
   return quotas;
 }
 
-uint64_t digest_options(const GroupOptions& group, const LoadedRank& loaded) {
+uint64_t digest_options(const GroupOptions& group, const Version& loaded) {
   Digest digest;
   digest.add(loaded.topology.serving).add(loaded.topology.compute_device);
   digest.add(group.source_rank.value_or(-1)).add(group.wire_dtype.value_or(ScalarType::kFloat32));
@@ -58,7 +57,7 @@ constexpr std::array kFingerprintParts = {
 constexpr size_t kWeightsPart = 3;
 using Fingerprint = std::array<uint64_t, std::tuple_size_v<Note>>;
 
-// Returns the version.
+// Returns the version's digest.
 uint64_t agree(Round& round, const Fingerprint& own, std::optional<int> source_rank) {
   const std::vector<Note> notes = round.confer(std::bit_cast<Note>(own));
   Digest version;
@@ -105,19 +104,19 @@ std::vector<bool> share_remappings(Round& round, std::span<const TableReader> re
 
 }  // namespace
 
-LoadedRank load_rank(Model model, Topology topology, const ShardingPlan& plan,
-                     const WeightSource& source, const RuntimeOptions& options) {
+Version load_rank(LoadInputs inputs, const RuntimeOptions& options) {
+  Model& model = inputs.model;
+  const WeightSource& source = inputs.source;
   const GroupOptions& group = options.group;
   Communicator& communicator = *group.communicator;
-  LoadedRank loaded;
-  Placement placement;
+  Version loaded;
+  const Placement& placement = loaded.placement;
   std::vector<TableReader> readers;
   Fingerprint fingerprint = {};
   std::optional<int> gpu;
   together(communicator, "load", [&](const GiveUpCheck& /*check*/) {
-    model = complete_model(std::move(model));
-    loaded.topology = topology_for_plan(topology_for_group(std::move(topology), group), plan);
-    placement = place_plan(model, loaded.topology, plan);
+    inputs.topology = topology_for_group(std::move(inputs.topology), group);
+    loaded = place_version(inputs);
     check_group_options(group);
     gpu = named_gpu(options.gpu, communicator.rank(), communicator.world_size());
     const bool has_no_gpu =
@@ -134,7 +133,7 @@ LoadedRank load_rank(Model model, Topology topology, const ShardingPlan& plan,
   std::vector<bool> has_remapping;
   {
     Round round(communicator, "load");
-    loaded.version = agree(round, fingerprint, group.source_rank);
+    loaded.digest = agree(round, fingerprint, group.source_rank);
     if (!on_gpus)
       require_room_for_neighbours(round, rank_footprints(model, loaded.topology, placement));
     has_remapping =
@@ -142,7 +141,11 @@ LoadedRank load_rank(Model model, Topology topology, const ShardingPlan& plan,
   }
 
   GpuOptions own_gpu;
-  if (on_gpus) own_gpu.indices = {communicator.connect_gpu(gpu).index};
+  if (on_gpus && inputs.serving != nullptr) {
+    own_gpu.indices = {inputs.serving->weights->gpus()->at(communicator.rank()).gpu.id().index};
+  } else if (on_gpus) {
+    own_gpu.indices = {communicator.connect_gpu(gpu).index};
+  }
 
   std::shared_ptr<ResidentWeights> weights;
   together(communicator, "load", [&](const GiveUpCheck& check) {

@@ -114,6 +114,7 @@ sw_library(
     testonly = True,
     srcs = [
         "calls_test.cc",
+        "changes_test.cc",
         "engine_test.cc",
         "kernels_test.cc",
         "thread_gpu_group.cc",
@@ -132,6 +133,7 @@ sw_library(
         "//cli:commands",
         "//comm/threads",
         "//tests/support:config_case",
+        "//tests/support:edited_weights",
         "//tests/support:errors",
         "//tests/support:expect_unsharded",
         "//tests/support:mentions",

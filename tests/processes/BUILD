@@ -15,6 +15,7 @@ sw_test(
     name = "group_test",
     srcs = [
         "answers_test.cc",
+        "changes_test.cc",
         "loading_test.cc",
         "serving_test.cc",
     ],
@@ -22,6 +23,7 @@ sw_test(
         ":small_model",
         "//inference",
         "//tests/support:config_case",
+        "//tests/support:edited_weights",
         "//tests/support:errors",
         "//tests/support:expect_unsharded",
         "//tests/support:mentions",

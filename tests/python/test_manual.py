@@ -11,7 +11,7 @@ def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/torchrec.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/torchrec.md", "docs/python.md", "docs/serving.md"])
 def test_examples(page, root, run, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "configs").symlink_to(root / "configs")

@@ -18,7 +18,7 @@ from torchrec.distributed.sharding_plan import column_wise, construct_module_sha
 from torchrec.distributed.types import ShardingPlan
 
 import shardwright
-from tests.python.models import KEYS, ROWS, Ranker, assert_close, batch, dlrm, quantized
+from tests.python.models import KEYS, ROWS, Ranker, assert_close, batch, dlrm, quantized, seeded
 
 RANK = int(os.environ["RANK"])
 # Every table is on both ranks.
@@ -88,6 +88,20 @@ def a_front_end_may_idle_past_the_timeout():
         time.sleep(2.5)
         assert_close(sharded(batch()), quantized(Ranker())(batch()))
     shardwright.stop(sharded)
+
+
+def fresh_weights_come_from_both_ranks_or_from_the_front_end():
+    for serving in ("per_rank", "front_end"):
+        sharded, newer = shard(Ranker(), sharding_plan=SPREAD, topology={"serving": serving}), seeded(Ranker(), 1)
+        if serving == "per_rank" or RANK == 0:
+            shardwright.reload(sharded, newer)
+            with pytest.raises(shardwright.InvalidInputError, match="id 50 cannot be updated"):
+                shardwright.update_rows(sharded, "user", [ROWS], torch.ones(1, 32))
+            user = newer.ebc.embedding_bags["user"].weight.neg_()
+            shardwright.update_rows(sharded, "user", torch.arange(ROWS), user)
+            assert_close(sharded(batch(RANK)), quantized(newer)(batch(RANK)))
+        shardwright.stop(sharded)
+        assert shardwright.stats(sharded).version == 2
 
 
 def a_failure_on_one_rank_raises_on_both():

@@ -13,3 +13,29 @@ sw_test(
         "//tests/support:mentions",
     ],
 )
+
+sw_test(
+    name = "changes_test",
+    deps = [
+        "//inference",
+        "//tests/support:edited_weights",
+        "//tests/support:errors",
+        "//tests/support:expect_unsharded",
+        "//tests/support:mentions",
+        "//tests/support:random_problem",
+        "//tests/support:scratch_folder",
+    ],
+)
+
+# A few seconds of it; tools/release-check runs ten minutes.
+sw_test(
+    name = "soak_test",
+    deps = [
+        "//comm/threads",
+        "//inference",
+        "//tests/support:edited_weights",
+        "//tests/support:errors",
+        "//tests/support:random_problem",
+        "//tests/support:scratch_folder",
+    ],
+)

@@ -37,6 +37,18 @@ sw_library(
 )
 
 sw_library(
+    name = "edited_weights",
+    srcs = ["edited_weights.cc"],
+    hdrs = ["edited_weights.h"],
+    copts = ["-O1"],
+    deps = [
+        "//core",
+        "//inference",
+        "//quant",
+    ],
+)
+
+sw_library(
     name = "expect_unsharded",
     srcs = ["expect_unsharded.cc"],
     hdrs = ["expect_unsharded.h"],

@@ -119,6 +119,34 @@ void convert(Module& root, Form form, const RuntimeOptions& runtime = {}) {
   shard_quant_model(root, options);
 }
 
+TEST(FreshWeights, ReachEveryCollectionAndLookupOfATree) {
+  for (const Form form : {Form::kQuantized, Form::kColumnWise}) {
+    Net in_float;
+    Net net;
+    convert(net, form);
+    const std::filesystem::path original = scratch("original.safetensors");
+    save_quantized_checkpoint(net, original);
+    const GroupedLookup grouped(net, {.groups = {{"g", {"movie"}}}});
+    const at::Tensor before = net.everything(features());
+    const at::Tensor grouped_before = grouped.forward(features())["g"];
+
+    const at::Tensor rows = at::arange(8).to(at::kFloat).view({2, 4});
+    update_rows(net, "movie.v2", longs({3, 5}), strided(rows));
+    in_float.row("ebc.embedding_bags.movie.v2", 3).copy_(rows[0]);
+    in_float.row("ebc.embedding_bags.movie.v2", 5).copy_(rows[1]);
+    EXPECT_SAME(net.everything(features()), in_float.everything(features()));
+    EXPECT_SAME(grouped.forward(features())["g"][0], rows[0]);
+
+    engine_of(net).reload(original);
+    EXPECT_SAME(net.everything(features()), before);
+    EXPECT_SAME(grouped.forward(features())["g"], grouped_before);
+    EXPECT_EQ(engine_of(net).stats().requests, 12);
+
+    shard_quant_model(*net.sequence);
+    EXPECT_REFUSED(engine_of(net), "'ebc' and 'sequence' were not sharded together");
+  }
+}
+
 class EveryForm : public testing::TestWithParam<Form> {
  protected:
   EveryForm() { convert(net, GetParam()); }

@@ -1,6 +1,7 @@
 """One collection's part of a sharded model."""
 
 import copy
+import json
 
 from shardwright import _native
 from shardwright._config import Config, to_json
@@ -10,8 +11,8 @@ from shardwright._torch.weights import LazyState, Weights, prefix_of
 
 
 class ModulePart:
-    def __init__(self, config: Config, plan: Config, output_type: str, runtime: _native.Runtime | None) -> None:
-        """`config` has the one module, and `plan` is the whole model's. There is no `runtime` in a process group."""
+    def __init__(self, config: Config, output_type: str, runtime: _native.Runtime | None) -> None:
+        """`config` has the one module. There is no `runtime` in a process group."""
         self._alone = copy.deepcopy(config)
         state_stored_types(self._alone)
         self.config: Config = self._alone["modules"][0]
@@ -20,14 +21,17 @@ class ModulePart:
         self._path: str = self.config["path"]
         self.prefix = prefix_of(self._path)
         self.output_type = output_type
-        self.table_plans: Config = plan["plan"][self._path]
-        self._plan = plan | {"plan": {self._path: self.table_plans}}
         self._runtime = runtime
 
     def select_from(self, engine: _native.Engine) -> _native.Engine:
         return engine.select(self._path, self.output_type)
 
-    def load_anew(self, state: LazyState) -> _native.Engine:
+    def plan_in(self, live: _native.LiveModel) -> Config:
+        """The plan that is serving, for this module alone."""
+        plan: Config = json.loads(live.plan())
+        return plan | {"plan": {self._path: plan["plan"][self._path]}}
+
+    def load_anew(self, state: LazyState, live: _native.LiveModel) -> _native.Engine:
         """An engine for this module alone, with other weights. `state` names them from the root of the model."""
         if self._runtime is None:
             raise InvalidInputError(
@@ -35,5 +39,5 @@ class ModulePart:
                 "sharded; leave them out of the state_dict"
             )
         weights = Weights(state.without_kernels([self._path]).as_rows(), "the state_dict")
-        engine = _native.Engine.from_weights(to_json(self._alone), to_json(self._plan), weights, self._runtime)
+        engine = _native.Engine.from_weights(to_json(self._alone), to_json(self.plan_in(live)), weights, self._runtime)
         return self.select_from(engine)

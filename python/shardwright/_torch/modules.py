@@ -85,6 +85,11 @@ class ShardedCollection(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         """Where outputs go, unless the batch is on a GPU. `to()` changes it, but does not move the tables."""
         return self._device
 
+    @property
+    def live(self) -> _native.LiveModel:
+        """The weights, which it shares with the collections that were sharded together with it."""
+        return self._engine.live()
+
     def output_dtype(self) -> torch.dtype:
         return _DTYPES[self._part.output_type]
 
@@ -93,11 +98,12 @@ class ShardedCollection(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         self._engine.stop()
 
     def extra_repr(self) -> str:
+        table_plans = self._part.plan_in(self.live)["plan"][self.module_config["path"]]
         return "\n".join(
             f"{table['name']}: {table['num_embeddings']} x {table['embedding_dim']} {table['data_type']}, "
             f"{sharding['sharding_type']} on ranks {sharding['ranks']}"
             for table in self.module_config["tables"]
-            for sharding in [self._part.table_plans[table["name"]]]
+            for sharding in [table_plans[table["name"]]]
         )
 
     def _look_up(self, features: Any) -> tuple[KeyedJaggedTensor, list[torch.Tensor], list[torch.Tensor]]:
@@ -129,9 +135,10 @@ class ShardedCollection(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for name, dtype, shape in self._engine.weight_specs():
+        weights = self.live.weights()
+        for name, dtype, shape in weights.specs():
             if name.startswith(self._part.prefix):
-                rows = ResidentRows(self._engine, name, _DTYPES[dtype], shape)
+                rows = ResidentRows(weights, name, _DTYPES[dtype], shape)
                 key = prefix + name.removeprefix(self._part.prefix)
                 destination[key] = rows if isinstance(destination, LazyState) else rows.read(0, shape[0])
 
@@ -148,13 +155,13 @@ class ShardedCollection(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         state = LazyState((self._part.prefix + key, value) for key, value in given.items())
         if state:
-            self._engine = self._part.load_anew(state)
+            self._engine = self._part.load_anew(state, self.live)
         else:
             kind, tables = self.module_config["kind"], self.module_config["tables"]
             missing_keys.extend(weight_name(prefix, kind, table["name"]) for table in tables)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The copy shares the tables, which are never written to."""
+        """The copy shares the tables, and so sees their updates and reloads."""
         twin = memo[id(self)] = object.__new__(type(self))
         memo.update({id(self._engine): self._engine, id(self._part): self._part})
         twin.__dict__.update(copy.deepcopy(self.__dict__, memo))

@@ -122,7 +122,7 @@ def shard_quant_model(
     replacements = []
     for collection, module in zip(collections, config["modules"], strict=True):
         dtype = options.get("output_dtype") or topology.get("output_dtype") or _own_output_dtype(collection.module)
-        part = ModulePart(config | {"modules": [module]}, placement, output_type(dtype), ranks.if_alone(runtime))
+        part = ModulePart(config | {"modules": [module]}, output_type(dtype), ranks.if_alone(runtime))
         kind = ShardedEmbeddingCollection if module["kind"] == SEQUENCE else ShardedEmbeddingBagCollection
         replacements.append(kind(part, engine, collection.torchrec_module).train(collection.module.training))
     for collection, replacement in zip(collections, replacements, strict=True):

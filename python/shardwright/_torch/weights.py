@@ -94,13 +94,13 @@ class LazyState(OrderedDict[str, Any]):
 class ResidentRows:
     """A tensor of an unsplit checkpoint, gathered from an engine's shards."""
 
-    engine: _native.Engine
+    weights: _native.ResidentWeights
     name: str
     dtype: torch.dtype
     shape: Sequence[int]
 
     def read(self, begin: int, count: int) -> torch.Tensor:
-        return torch.from_dlpack(self.engine.read_rows(self.name, begin, count))
+        return torch.from_dlpack(self.weights.read_rows(self.name, begin, count))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,7 @@
+load("//tools:rules.bzl", "sw_binary")
+
+sw_binary(
+    name = "changes",
+    srcs = ["changes.cc"],
+    deps = ["//inference"],
+)

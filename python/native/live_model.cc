@@ -1,0 +1,126 @@
+// What a model's collections share: its weights, their changes, and its stats.
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "shardwright/core/error.h"
+#include "shardwright/python/native/arrays.h"
+#include "shardwright/python/native/bindings.h"
+#include "shardwright/python/native/python_weights.h"
+#include "shardwright/sharding/sharded_model.h"
+
+namespace shardwright::python {
+namespace {
+
+using Change = std::tuple<int64_t, double, int64_t>;
+using MaybeText = std::optional<std::string>;
+
+Change as_tuple(const ChangeReport& report) {
+  return {report.version, report.pause_ms, report.pruned_ids};
+}
+
+Change update_rows(const ShardedModel& model, const std::string& table, const Array& ids,
+                   const Array& rows) {
+  const nb::gil_scoped_release released;
+  return as_tuple(model.update_rows(table, view_of_array(ids, "ids"), view_of_array(rows, "rows")));
+}
+
+template <typename Source>
+Change reload(const ShardedModel& model, const Source& source, const MaybeText& plan) {
+  const nb::gil_scoped_release released;
+  return as_tuple(
+      model.reload(source, plan ? std::optional(plan_from(*plan)) : std::nullopt, check_signals));
+}
+
+std::map<std::string, int64_t> counts_of(const ServingStats& stats) {
+  return {{"requests", stats.requests},
+          {"failed_requests", stats.failed_requests},
+          {"uncounted_requests", stats.uncounted_requests},
+          {"bytes", stats.bytes},
+          {"version", stats.version},
+          {"updates", stats.updates},
+          {"reloads", stats.reloads}};
+}
+
+auto tables_of(const ServingStats& stats) {
+  std::vector<std::tuple<std::string, int64_t, int64_t, int64_t, int64_t>> tables;
+  tables.reserve(stats.tables.size());
+  for (const TableStats& table : stats.tables) {
+    tables.emplace_back(table.name, table.requests, table.ids, table.skipped_ids, table.bytes);
+  }
+  return tables;
+}
+
+// ShardedModel::weights().
+struct ResidentView {
+  std::shared_ptr<const WeightSource> source;
+
+  // Each tensor's name, type and shape, as in an unsplit checkpoint.
+  auto specs() const {
+    std::vector<std::tuple<std::string, std::string, std::vector<int64_t>>> result;
+    for (const std::string& name : source->names()) {
+      const TensorInfo info = *source->find(name);
+      result.emplace_back(name, name_of(info.type), info.shape);
+    }
+    return result;
+  }
+
+  nb::object read_rows(const std::string& name, int64_t begin, int64_t count) const {
+    const std::optional<TensorInfo> info = source->find(name);
+    if (!info || begin < 0 || count < 0 || count > info->shape[0] - begin) {
+      refuse("the model has no {} from row {} of {}", counted(count, "row"), begin,
+             in_quotes(name));
+    }
+    const Tensor rows = info->shape.size() == 1 ? Tensor::vector(info->type, count)
+                                                : Tensor::matrix(info->type, count, info->shape[1]);
+    {
+      const nb::gil_scoped_release released;
+      source->read_rows(name, begin, count, rows.view.data);
+    }
+    return to_capsule(rows);
+  }
+};
+
+}  // namespace
+
+void bind_live_model(nb::module_& module) {
+  using namespace nb::literals;  // NOLINT(google-build-using-namespace)
+  using Live = const ShardedModel&;
+  nb::class_<ShardedModel>(module, "LiveModel")
+      .def("shares_weights_with", [](Live a, Live b) { return &a.model() == &b.model(); })
+      .def("update_rows", update_rows)
+      .def("reload_file", reload<std::filesystem::path>, "checkpoint"_a, "plan"_a.none())
+      .def(
+          "reload_weights",
+          [](Live model, nb::handle weights, const MaybeText& plan) {
+            return reload(model, PythonWeights(weights), plan);
+          },
+          "weights"_a, "plan"_a.none())
+      .def("plan", [](Live model) { return format_plan(model.plan(), model.topology()); })
+      .def("stats", &ShardedModel::stats)
+      .def("weights", [](Live model) { return ResidentView{model.weights()}; }, WithoutGil());
+
+  using Stats = const ServingStats&;
+  nb::class_<ServingStats>(module, "ServingStats")
+      .def("since", &ServingStats::since)
+      .def("counts", counts_of)
+      .def("tables", tables_of)
+      .def("latency_ms", [](Stats stats, double at) { return stats.latency.percentile_ms(at); })
+      .def("pause_ms", [](Stats stats, double at) { return stats.pauses.percentile_ms(at); });
+
+  nb::class_<ResidentView>(module, "ResidentWeights")
+      .def("specs", &ResidentView::specs)
+      .def("read_rows", &ResidentView::read_rows);
+}
+
+}  // namespace shardwright::python

@@ -1,0 +1,61 @@
+// Lets many readers use weights at once, and a writer change them in between.
+
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+
+namespace shardwright {
+
+// Neither side can starve the other: a writer waits only for the readers that are inside, and a
+// reader for one writer at most. std::shared_mutex promises neither. While it is open, a reader
+// pays two atomic additions.
+class Gate {
+ public:
+  // A reader's stay. A thread that is inside may enter again, as it does if its executor runs
+  // another request while it waits.
+  class Pass {
+   public:
+    explicit Pass(Gate& gate);
+    Pass(const Pass&) = delete;
+    Pass& operator=(const Pass&) = delete;
+    ~Pass();
+
+   private:
+    Gate& gate_;
+    const Pass* const outer_;  // On this thread.
+    bool is_nested_ = false;
+  };
+
+  // A writer's. The thread must not be inside.
+  class Closure {
+   public:
+    explicit Closure(Gate& gate);
+    Closure(const Closure&) = delete;
+    Closure& operator=(const Closure&) = delete;
+    ~Closure();
+
+   private:
+    Gate& gate_;
+    const std::lock_guard<std::mutex> writing_;
+  };
+
+ private:
+  // Readers are counted in steps of kReader. Below that, `arrived_` has the mark of the writer that
+  // has closed the gate. Marks alternate, so a reader can tell that its writer has gone.
+  static constexpr uint64_t kReader = 4;
+  static constexpr uint64_t kMarks = kReader - 1;
+
+  void wake();
+
+  std::atomic<uint64_t> arrived_ = 0;
+  std::atomic<uint64_t> left_ = 0;
+  std::mutex writer_;
+  uint64_t mark_ = 1;  // Guarded by writer_.
+  std::mutex sleep_;
+  std::condition_variable changed_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,123 @@
+#include "shardwright/sharding/group/share_rows.h"
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+#include "shardwright/core/digest.h"
+#include "shardwright/sharding/group/carrier.h"
+
+namespace shardwright {
+namespace {
+
+// The first note, from one rank to another.
+struct Offer {
+  int64_t has_update = 0;
+  uint64_t digest = 0;  // Of the whole update.
+  int64_t table = 0;
+  int64_t ids = 0;  // For the receiver.
+  std::array<int64_t, 4> unused = {};
+};
+
+int64_t width_of(const ResidentTable& table) {
+  return row_bytes(table.table.config->type(), table.table.config->embedding_dim);
+}
+
+// By rank. A pruned table's owners get every id, since the map lies with them.
+std::vector<RowUpdate> route(const ResidentTable& table, const RowUpdate& update, size_t ranks) {
+  std::vector<std::vector<Block>> held(ranks);
+  for (const ResidentShard& part : table.shards) held[part.shard.rank].push_back(part.shard);
+  const int64_t width = width_of(table);
+  std::vector<RowUpdate> parts(ranks, {update.table});
+  for (size_t rank = 0; rank < ranks; ++rank) {
+    for (int64_t i = 0; !held[rank].empty() && i < std::ssize(update.ids); ++i) {
+      const int64_t id = update.ids[i];
+      const auto has_row = [&](const Block& block) {
+        return id >= block.row_offset && id < block.row_offset + block.rows;
+      };
+      if (!table.has_remapping && std::ranges::none_of(held[rank], has_row)) continue;
+      parts[rank].ids.push_back(id);
+      const auto row = update.rows.begin() + i * width;
+      parts[rank].rows.insert(parts[rank].rows.end(), row, row + width);
+    }
+  }
+  return parts;
+}
+
+template <typename T>
+void exchange(Round& round, std::string_view step, std::vector<T> RowUpdate::* field,
+              const std::vector<RowUpdate>& out, std::vector<RowUpdate>& in) {
+  std::vector<Bytes> send(in.size());
+  std::vector<MutableBytes> receive(in.size());
+  for (size_t rank = 0; rank < in.size(); ++rank) {
+    if (!out.empty()) send[rank] = std::as_bytes(std::span(out[rank].*field));
+    receive[rank] = std::as_writable_bytes(std::span(in[rank].*field));
+  }
+  round.exchange(step, send, receive);
+}
+
+}  // namespace
+
+ChangeReport share_rows(Communicator& communicator, const RowUpdate* own,
+                        std::exception_ptr complaint, LiveWeights& live) {
+  const LiveWeights::Clock::time_point paused = LiveWeights::Clock::now();
+  const size_t ranks = communicator.world_size();
+  const size_t me = communicator.rank();
+  const std::shared_ptr<const ResidentWeights> weights = live.current()->weights;
+  Round round(communicator, "update");
+
+  std::vector<RowUpdate> out;
+  std::vector<Note> notes(ranks);
+  const auto make_offers = [&] {
+    check_ids(*weights, *own);
+    out = route(weights->tables()[own->table], *own, ranks);
+    const uint64_t digest =
+        Digest().add(own->table).add(std::as_bytes(std::span(own->ids))).add(own->rows).value();
+    for (size_t rank = 0; rank < ranks; ++rank) {
+      notes[rank] = std::bit_cast<Note>(
+          Offer{1, digest, static_cast<int64_t>(own->table), std::ssize(out[rank].ids)});
+    }
+  };
+  if (own != nullptr && !complaint) complaint = complaint_of(make_offers);
+  notes = round.confer(notes, complaint);
+
+  // For each rank with an update, the first that has the same.
+  std::vector<size_t> senders(ranks, ranks);
+  std::vector<RowUpdate> in(ranks);
+  const auto make_room = [&] {
+    for (size_t rank = 0; rank < ranks; ++rank) {
+      const auto offer = std::bit_cast<Offer>(notes[rank]);
+      if (offer.has_update == 0) continue;
+      senders[rank] = std::ranges::find(notes, notes[rank]) - notes.begin();
+      if (senders[rank] != rank) continue;
+      in[rank].table = offer.table;
+      in[rank].ids.resize(offer.ids);
+      in[rank].rows.resize(offer.ids * width_of(weights->tables().at(offer.table)));
+    }
+  };
+  round.confer(Note{}, complaint_of(make_room));
+  if (senders[me] != me) out.clear();
+  exchange(round, "ids", &RowUpdate::ids, out, in);
+  exchange(round, "rows", &RowUpdate::rows, out, in);
+  out.clear();
+
+  std::vector<StagedRows> staged;
+  const auto stage = [&] {
+    for (size_t rank = 0; rank < ranks; ++rank) {
+      if (senders[rank] == rank) {
+        notes[rank] = {staged.emplace_back(*weights, in[rank]).pruned_ids()};
+      } else {
+        notes[rank] = senders[rank] < rank ? notes[senders[rank]] : Note{};
+      }
+    }
+  };
+  complaint = complaint_of(stage);
+  notes = round.confer(notes, complaint);
+
+  ChangeReport report;
+  without_fail(round, "rows", [&] { report = live.write(staged, paused); });
+  report.pruned_ids = std::ranges::max(notes)[0];
+  return report;
+}
+
+}  // namespace shardwright
