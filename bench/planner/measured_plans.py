@@ -18,7 +18,7 @@ from torchrec.distributed.global_settings import set_propogate_device
 from torchrec.inference.modules import quantize_inference_model, shard_quant_model
 from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_split_scale_bias_for_types
 
-from bench.lookup.grid import positive
+from bench.lookup.settings import positive
 from bench.lookup.workload import MODULE_PATH, ROW_CAPS, WORLD_SIZE, Workload, make_workload
 from bench.planner.timing import Setting, Subject, with_range
 from tools.interop.command import Shardwright

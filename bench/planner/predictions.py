@@ -13,7 +13,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from bench.lookup.grid import positive
+from bench.lookup.settings import positive
 from bench.lookup.workload import ROW_CAPS, make_workload
 from bench.planner.timing import Setting, Subject, with_range
 from tools.interop.command import ROOT, Shardwright
