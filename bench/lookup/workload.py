@@ -69,10 +69,6 @@ class Point:
         return max(3, len(self.batch_files) // 4)
 
     @property
-    def timed_calls(self) -> int:
-        return len(self.batch_files) - self.warmup_calls
-
-    @property
     def batch_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.batch_files)
 

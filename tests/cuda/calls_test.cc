@@ -14,21 +14,10 @@ namespace {
 
 using Ids = std::vector<int64_t>;
 
-class Calls : public GpuTest {
+class Calls : public GpuStreamTest {
  protected:
-  void SetUp() override {
-    GpuTest::SetUp();
-    if (IsSkipped()) return;
-    stream = cuda::open_gpu(0).new_stream();
-    call.stream = stream->handle();
-  }
-
   ShardedModel shard(const ShardingPlan& plan, const RuntimeOptions& runtime = {}) const {
     return shard_quant_model(model, weights, on_gpus(plan, {.runtime = runtime})).model;
-  }
-
-  static Batch with_id(int64_t id) {
-    return make_batch({{"c", {{1}, {2}}}, {"b", {{}, {3, id}}}, {"a", {{4, 5}, {99}}}});
   }
 
   // Each is wrong in a way that, on a GPU, only a kernel can see.
@@ -60,8 +49,6 @@ class Calls : public GpuTest {
                                            plan_of_three(ShardingType::kRowWise, {1, 0, 2}),
                                            plan_of_three(ShardingType::kColumnWise, {0, 0}),
                                            plan_of_three(ShardingType::kReplicated, {1, 2})};
-  std::shared_ptr<cuda::Stream> stream;
-  GpuCall call;
 };
 
 TEST_F(Calls, ABadBatchGetsTheCpusErrorAndTheNextIsServed) {

@@ -13,21 +13,10 @@
 namespace shardwright {
 namespace {
 
-class GpuChanges : public GpuTest {
+class GpuChanges : public GpuStreamTest {
  protected:
-  void SetUp() override {
-    GpuTest::SetUp();
-    if (IsSkipped()) return;
-    stream = cuda::open_gpu(0).new_stream();
-    call.stream = stream->handle();
-  }
-
   ShardedModel shard(const ShardingPlan& chosen, const RuntimeOptions& runtime = {}) const {
     return shard_quant_model(model, weights, on_gpus(chosen, {.runtime = runtime})).model;
-  }
-
-  static Batch with_id(int64_t id) {
-    return make_batch({{"c", {{1}, {2}}}, {"b", {{}, {3, id}}}, {"a", {{4, 5}, {99}}}});
   }
 
   const Model model = three_tables();
@@ -35,8 +24,6 @@ class GpuChanges : public GpuTest {
   const EditedWeights newer{model, 2};
   const ShardingPlan plan = plan_of_three(ShardingType::kRowWise, {0, 0});
   const FloatRows update{list_tables(model)[2], {2}, {1, 2, 3, 4, 5}};
-  std::shared_ptr<cuda::Stream> stream;
-  GpuCall call;
 };
 
 // Changes a random model three times. In a group, rank 0 asks and the others follow.

@@ -2,10 +2,18 @@
 
 #include <algorithm>
 
+#include "shardwright/core/batch_ops.h"
 #include "shardwright/inference/verify.h"
 #include "shardwright/tests/support/expect_unsharded.h"
 
 namespace shardwright {
+
+void GpuStreamTest::SetUp() {
+  GpuTest::SetUp();
+  if (IsSkipped()) return;
+  stream = cuda::open_gpu(0).new_stream();
+  call.stream = stream->handle();
+}
 
 ShardOptions on_gpus(ShardingPlan plan, ShardOptions options) {
   options.topology.compute_device = DeviceType::kCuda;
@@ -69,6 +77,10 @@ ShardingPlan plan_of_three(ShardingType type, const std::vector<int>& ranks) {
         {"ebc", name, type, type == ShardingType::kTableWise ? std::vector{ranks.back()} : ranks});
   }
   return plan;
+}
+
+Batch with_id(int64_t id) {
+  return make_batch({{"c", {{1}, {2}}}, {"b", {{}, {3, id}}}, {"a", {{4, 5}, {99}}}});
 }
 
 }  // namespace shardwright

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include <gtest/gtest.h>
@@ -17,6 +18,15 @@ class GpuTest : public testing::Test {
   void SetUp() override {
     if (cuda::gpu_count() == 0) GTEST_SKIP() << "there is no GPU";
   }
+};
+
+// With a stream on the first GPU, and a call that uses it.
+class GpuStreamTest : public GpuTest {
+ protected:
+  void SetUp() override;
+
+  std::shared_ptr<cuda::Stream> stream;
+  GpuCall call;
 };
 
 // Deals the plan's ranks out to the GPUs.
@@ -39,5 +49,7 @@ std::string contents(const TensorView& view);
 Model three_tables();
 // Each on `ranks`, if the type takes several, and otherwise on the last.
 ShardingPlan plan_of_three(ShardingType type, const std::vector<int>& ranks);
+// Two samples for them, in which `id` is the last of "b".
+Batch with_id(int64_t id);
 
 }  // namespace shardwright

@@ -207,7 +207,7 @@ class TwoGpuRanks : public testing::Test {
  protected:
   void SetUp() override { NEEDS_RANKS(2); }
 
-  static Batch with_id(int64_t id) {
+  static Batch batch_with(int64_t id) {
     return make_batch({{"a", {{id, 70}}}, {"b", {{3}}}, {"c", {{}}}});
   }
 
@@ -219,12 +219,13 @@ class TwoGpuRanks : public testing::Test {
 TEST_F(TwoGpuRanks, ARequestIsThreeCollectivesAndABadOneFailsAlone) {
   run(2, [&](Group group) {
     const ShardedModel sharded = shard_over(group, model, weights, plan);
-    for (const Batch& bad : {with_id(100), make_batch({{"a", {{1}}}})}) {
+    for (const Batch& bad : {batch_with(100), make_batch({{"a", {{1}}}})}) {
       const Traffic before = group->traffic();
       if (group->rank() == 1) {
         EXPECT_MENTIONS(refusal([&] { sharded.forward(bad); }), "table '");
       } else {
-        expect_unsharded_on_gpu(model, weights, with_id(5), plan, sharded.forward(with_id(5)));
+        expect_unsharded_on_gpu(model, weights, batch_with(5), plan,
+                                sharded.forward(batch_with(5)));
       }
       EXPECT_EQ(group->traffic().rounds - before.rounds, 1);
       EXPECT_EQ(group->traffic().collectives - before.collectives, 3);
@@ -263,13 +264,13 @@ TEST_F(TwoGpuRanks, UnderSameBatchNoIdsTravelAndADifferenceIsNoticed) {
     const ShardedModel sharded =
         shard_over(group, model, weights, plan, {{.serving = Serving::kSameBatch}});
     // Each shard gets as many ids from either batch.
-    EXPECT_MENTIONS(refusal([&] { sharded.forward(with_id(1 + group->rank())); }),
+    EXPECT_MENTIONS(refusal([&] { sharded.forward(batch_with(1 + group->rank())); }),
                     "different batches or outputs");
     const std::vector<size_t> order =
         group->rank() == 0 ? std::vector<size_t>{0, 1, 2} : std::vector<size_t>{2, 0, 1};
     const int64_t before = group->traffic().collectives;
-    expect_unsharded_on_gpu(model, weights, with_id(1), plan,
-                            sharded.forward(permute_keys(with_id(1), order)));
+    expect_unsharded_on_gpu(model, weights, batch_with(1), plan,
+                            sharded.forward(permute_keys(batch_with(1), order)));
     EXPECT_EQ(group->traffic().collectives - before, 2);
   });
 }

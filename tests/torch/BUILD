@@ -1,15 +1,30 @@
-load("//tools:rules.bzl", "sw_test")
+load("//tools:rules.bzl", "sw_library", "sw_test")
 
-sw_test(
-    name = "torch_test",
-    data = ["//tests/interop:fixture_files"],
+sw_library(
+    name = "net",
+    testonly = True,
+    hdrs = ["net.h"],
     deps = [
         "//core",
-        "//formats",
-        "//inference",
         "//inference/torch",
         "//tests/support:errors",
         "//tests/support:mentions",
+        "@googletest",
+    ],
+)
+
+sw_test(
+    name = "torch_test",
+    srcs = [
+        "collections_test.cc",
+        "module_tree_test.cc",
+    ],
+    data = ["//tests/interop:fixture_files"],
+    deps = [
+        ":net",
+        "//formats",
+        "//inference",
+        "//inference/torch",
         "@libtorch",
     ],
 )
