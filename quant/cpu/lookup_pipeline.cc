@@ -143,6 +143,7 @@ int64_t LookupPipeline::pool_long_bag(const BagLookup& lookup, const Cursor& cur
       run.column_end = std::min(run.column_end, run.column_begin + int32_t{PartialBag::kColumns});
       run.partial = &partial;
       flush();
+      run.partial = nullptr;
     }
   }
   return bad_ids;
