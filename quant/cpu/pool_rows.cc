@@ -62,14 +62,15 @@ HWY_INLINE hn::Vec<D> load_codes(D d, const std::byte* at) {
 
 // INT4 decodes faster a byte to a lane, so that of each two vectors one sums the even columns and
 // the other the odd ones.
-template <DataType kType, int kVectors>
-constexpr bool kSumsInPairs = kType == DataType::kInt4 && kVectors % 2 == 0;
+constexpr bool sums_in_pairs(DataType type, int vectors) {
+  return type == DataType::kInt4 && vectors % 2 == 0;
+}
 
 template <DataType kType, class D, int kVectors>
 HWY_INLINE void add_codes(const std::byte* codes, hn::Vec<D> scale, hn::Vec<D> (&sums)[kVectors]) {
   const D d;
   constexpr ptrdiff_t kVectorBytes = code_bytes(kType, hn::MaxLanes(d));
-  if constexpr (kSumsInPairs<kType, kVectors>) {
+  if constexpr (sums_in_pairs(kType, kVectors)) {
     SHARDWRIGHT_UNROLL
     for (int v = 0; v < kVectors; v += 2) {
       const auto bytes = load_bytes(d, codes + v * kVectorBytes);
@@ -194,7 +195,7 @@ class BagSums {
 
   HWY_INLINE void finish(float divisor, Destination to, std::byte* row) {
     const D d;
-    if constexpr (kSumsInPairs<kType, kVectors>) {
+    if constexpr (sums_in_pairs(kType, kVectors)) {
       SHARDWRIGHT_UNROLL
       for (int v = 0; v < kVectors; v += 2) {
         const hn::Vec<D> even = sums_[v];

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include "shardwright/formats/config_json.h"
@@ -131,7 +132,7 @@ TEST_F(Files, NamesOfAnyKindReachEveryFile) {
   bags.begin_object();
   for (const std::string& name : names) {
     model.modules[0].tables.push_back({name, 1, 2});
-    tensors.push_back(TensorSpec::of(module + ".embedding_bags." + name + ".weight",
+    tensors.push_back(TensorSpec::of(fmt::format("{}.embedding_bags.{}.weight", module, name),
                                      ScalarType::kFloat32, {1, 2}));
     bags.field(name, std::vector<std::vector<int>>{{0}});
   }

@@ -53,7 +53,7 @@ fs::path write_sample(const fs::path& path, int seed = 0,
 std::string fault_of(const SafetensorsFile& file, const std::string& name, int64_t offset,
                      int64_t size) {
   std::vector<std::byte> bytes(size);
-  const std::string message = refusal([&] { file.read_bytes(name, offset, bytes); });
+  std::string message = refusal([&] { file.read_bytes(name, offset, bytes); });
   if (message != "<not refused>") return message;
   return std::ranges::equal(bytes, pattern(offset, size)) ? "" : "wrong bytes";
 }

@@ -3,6 +3,7 @@
 //
 // SHARDWRIGHT_FUZZ_ROUNDS sets the copies of each file, and SHARDWRIGHT_FUZZ_SEED which they are.
 
+#include <algorithm>
 #include <cstdlib>
 #include <functional>
 

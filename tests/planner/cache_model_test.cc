@@ -35,7 +35,8 @@ std::vector<double> simulate(const Model& model, size_t cache_lines, double expo
   std::vector<std::vector<double>> cumulative;
   for (const TableConfig& table : tables) {
     std::vector<double>& sums = cumulative.emplace_back(table.rows());
-    for (size_t k = 0; k < sums.size(); ++k) sums[k] = std::pow(k + 1.5, -exponent);
+    for (size_t k = 0; k < sums.size(); ++k)
+      sums[k] = std::pow(static_cast<double>(k) + 1.5, -exponent);
     std::partial_sum(sums.begin(), sums.end(), sums.begin());
   }
   std::list<int64_t> by_age;
@@ -70,7 +71,7 @@ TEST(CacheModel, AgreesWithASimulatedCache) {
   const Model model = model_of(
       {table_of("tiny", 20, 100), table_of("busy", 100'000, 300), table_of("rare", 30'000, 30)}, 1);
   for (const double exponent : {0.0, 0.7, 1.0, 1.05, 1.3}) {
-    for (const size_t lines : {1000, 4000}) {
+    for (const int lines : {1000, 4000}) {
       const CacheModel cache(model, cpu_ranks(1), cache_of(64e-6 * lines, exponent));
       const std::vector<double> simulated = simulate(model, lines, exponent);
       for (size_t t = 0; t < simulated.size(); ++t) {
