@@ -1,6 +1,7 @@
 #include "shardwright/planner/cache_model.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <vector>
@@ -25,12 +26,26 @@ double capped_draws(double draws, double rows, double exponent) {
   return last_full - 1 + last_full * popularity_up_to((rows + 1) / last_full, exponent);
 }
 
+// A row that expects d draws is reached with probability 1 - e^-d, which is the mean of min(d, t)
+// for an exponential t. These stand for t: its mean in each of several equally likely slices.
+constexpr int kSlices = 8;
+std::array<double, kSlices> exponential_slices() {
+  const auto mass_above = [](int slice) {  // The integral of t e^-t from the slice's start.
+    const double chance = 1 - static_cast<double>(slice) / kSlices;
+    return slice == kSlices ? 0 : chance * (1 - std::log(chance));
+  };
+  std::array<double, kSlices> means{};
+  for (int i = 0; i < kSlices; ++i) means[i] = kSlices * (mass_above(i) - mass_above(i + 1));
+  return means;
+}
+
 // How many different rows the draws reach, if the k-th most popular is drawn in proportion to
-// k^-exponent. A row that expects d draws is reached with probability 1 - e^-d. Two capped lines
-// follow that curve, with its slope at 0, and their sums have a closed form.
+// k^-exponent.
 double distinct_rows(double draws, double rows, double exponent) {
-  return 0.4 * capped_draws(1.9 * draws, rows, exponent) +
-         0.6 * capped_draws(0.4 * draws, rows, exponent);
+  static const std::array<double, kSlices> kCaps = exponential_slices();
+  double sum = 0;
+  for (const double cap : kCaps) sum += cap * capped_draws(draws / cap, rows, exponent);
+  return sum / kSlices;
 }
 
 double output_bytes_per_batch(const TableConfig& table, int64_t batch_size, ScalarType type) {

@@ -35,8 +35,9 @@ std::vector<double> simulate(const Model& model, size_t cache_lines, double expo
   std::vector<std::vector<double>> cumulative;
   for (const TableConfig& table : tables) {
     std::vector<double>& sums = cumulative.emplace_back(table.rows());
-    for (size_t k = 0; k < sums.size(); ++k)
+    for (size_t k = 0; k < sums.size(); ++k) {
       sums[k] = std::pow(static_cast<double>(k) + 1.5, -exponent);
+    }
     std::partial_sum(sums.begin(), sums.end(), sums.begin());
   }
   std::list<int64_t> by_age;

@@ -144,7 +144,9 @@ class Soak : public testing::Test {
         do change(sharded);
         while (Clock::now() < end && !HasFailure());
       }
-      // Memory is compared in the same state: at rest, under one plan.
+      // Memory is compared in the same state: at rest, under one plan, with the same spare outputs.
+      replace_spare_outputs(sharded);
+      replace_spare_outputs(regrouped);
       Random same(0);
       reload(sharded, draw_plan(model, kRanks, same));
       usage.push_back(Usage::now());
@@ -167,11 +169,28 @@ class Soak : public testing::Test {
 #endif
   }
 
+  // A model keeps the memory of two calls' outputs. These are larger than those of any drawn batch.
+  void replace_spare_outputs(const ShardedModel& sharded) {
+    const std::vector<std::vector<int64_t>> ones(512, {1});
+    const std::vector<std::vector<int64_t>> longer(512, std::vector<int64_t>(32, 2));
+    const Batch batch = make_batch({{"movie", ones},
+                                    {"history", longer},
+                                    {"genre", ones},
+                                    {"tag", ones, std::vector<std::vector<float>>(512, {0.5F})},
+                                    {"user", ones}});
+    const Outputs held = call_and_check(sharded, batch);
+    call_and_check(sharded, batch);
+  }
+
   void call(const ShardedModel& sharded, Random& own) {
     const Batch batch = draw_batch(model, own);
     if (own.chance(0.2)) return call_badly(sharded, batch, own);
+    call_and_check(sharded, batch);
+  }
+
+  Outputs call_and_check(const ShardedModel& sharded, const Batch& batch) {
     std::shared_ptr<const History::Version> first = history.oldest_serving();
-    const Outputs outputs = sharded.forward(batch);
+    Outputs outputs = sharded.forward(batch);
     const auto versions = history.since(std::move(first));
     ++answers;
     if (versions.size() > 1) ++in_doubt;
@@ -179,9 +198,10 @@ class Soak : public testing::Test {
     for (const auto& version : versions) {
       comparison =
           compare_with_reference(model, version->weights, batch, outputs.named(), {}, reordered);
-      if (comparison.not_identical + comparison.out_of_bound == 0) return;
+      if (comparison.not_identical + comparison.out_of_bound == 0) return outputs;
     }
     ADD_FAILURE() << "none of " << versions.size() << " versions fits: " << comparison.first_fault;
+    return outputs;
   }
 
   void call_badly(const ShardedModel& sharded, Batch batch, Random& own) {
