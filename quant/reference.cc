@@ -58,6 +58,9 @@ struct Term {
   float weight;
 };
 
+// A weighted scale that underflows is off by up to 2^-150, which a code multiplies by up to 255.
+constexpr double kUnderflowPerId = 0x1p-141;
+
 // Appends one row of output.
 void pool(const TableConfig& table, std::span<const Term> terms, std::vector<ReferenceValue>& out) {
   const bool fused = kernels_fuse_multiply_add();
@@ -85,6 +88,7 @@ void pool(const TableConfig& table, std::span<const Term> terms, std::vector<Ref
   for (ReferenceValue& value : row) {
     value.exact /= divisor;
     value.bound *= std::max(1e-5, (length + 3) * 0x1p-24) / divisor;
+    value.bound += length * kUnderflowPerId;
     value.in_order = (value.in_order + biases) / static_cast<float>(divisor);
   }
 }
@@ -97,7 +101,7 @@ float round_to(ScalarType type, float value) {
 // Half the distance between neighbouring values of a 16-bit type near `value`.
 double rounding_error(ScalarType type, double value) {
   if (type == ScalarType::kFloat16) return std::max(std::abs(value) * 0x1p-11, 0x1p-25);
-  return type == ScalarType::kBFloat16 ? std::abs(value) * 0x1p-8 : 0;
+  return type == ScalarType::kBFloat16 ? std::max(std::abs(value) * 0x1p-8, 0x1p-134) : 0;
 }
 
 bool has_shape_of(const ReferenceOutput& expected, const NamedOutput& actual) {

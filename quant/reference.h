@@ -19,6 +19,7 @@ struct ReferenceValue {
   double exact = 0;  // Summed in float64.
   // How far an fp32 result may be from `exact`: 1e-5 of the sum of |weight| * (|code * scale| +
   // |bias|). In a bag of n > 164 ids the roundings could exceed that, and it is (n + 3) * 2^-24.
+  // Each id adds 2^-141 for underflow.
   double bound = 0;
   float in_order = 0;  // By the kernels' formula, so equal to their result bit for bit.
 };

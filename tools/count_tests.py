@@ -18,7 +18,9 @@ def count_target(result: dict[str, Any]) -> Counter[str]:
     for output in result.get("testActionOutput", []):
         if output["name"] != "test.xml":
             continue
-        for case in ElementTree.parse(unquote(urlparse(output["uri"]).path)).iter("testcase"):
+        # A failure's message may quote bytes that are not text.
+        report = Path(unquote(urlparse(output["uri"]).path)).read_text(encoding="ascii", errors="replace")
+        for case in ElementTree.fromstring(report).iter("testcase"):
             tags = {child.tag for child in case}
             if tags & {"failure", "error"}:
                 counts["failed"] += 1

@@ -17,6 +17,9 @@ def install_package(scratch: Path) -> ModuleType:
     target = scratch / "package"
     shutil.rmtree(target, ignore_errors=True)
     pip = [Path(os.environ["SHARDWRIGHT_ENV"]) / "bin/python", "-I", "-m", "pip"]
-    subprocess.run([*map(str, pip), "install", "--quiet", "--no-deps", "--target", target, ROOT], check=True)
+    subprocess.run(
+        [*map(str, pip), "install", "--quiet", "--root-user-action=ignore", "--no-deps", "--target", target, ROOT],
+        check=True,
+    )
     sys.path.insert(0, str(target))
     return importlib.import_module("shardwright")

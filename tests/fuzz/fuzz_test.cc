@@ -9,6 +9,7 @@
 
 #include <gtest/gtest.h>
 
+#include "shardwright/core/batch_ops.h"
 #include "shardwright/core/plan_check.h"
 #include "shardwright/formats/batch_file.h"
 #include "shardwright/formats/config_json.h"
@@ -154,21 +155,36 @@ TEST(Fuzz, Plan) {
 }
 
 TEST(Fuzz, Checkpoint) {
-  for (const char* name : {"float.safetensors", "quantized.safetensors"})
+  for (const char* name : {"float.safetensors", "quantized.safetensors"}) {
     fuzz(name, use_checkpoint);
+  }
 }
 
 TEST(Fuzz, Index) { fuzz("split.safetensors.index.json", use_checkpoint); }
 
-TEST(Fuzz, Batch) {
-  const Model model = complete_model(
+Model history_model() {
+  return complete_model(
       {{{.tables =
              {{.name = "history", .num_embeddings = 9, .embedding_dim = 3, .is_weighted = true}}},
         {"ec", ModuleKind::kSequence, {{"history", 9, 2}}}}});
+}
+
+TEST(Fuzz, Batch) {
+  const Model model = history_model();
   for (const char* name : {"batch.json", "batch.safetensors"}) {
     fuzz(name, [&](const fs::path& path) {
       serve(model, RandomWeights(model, 1), {}, read_batch(path));
     });
+  }
+}
+
+TEST(Finding, WeightsThatUnderflowAreWithinTheReferencesBound) {
+  const Model model = history_model();
+  const Batch batch = make_batch(
+      {{"history", {{1}, {2, 3}, {4}}, {{0x1p-149F}, {0x1p-140F, 0x1p-145F}, {0x1p-126F}}}});
+  for (const ScalarType type :
+       {ScalarType::kFloat32, ScalarType::kFloat16, ScalarType::kBFloat16}) {
+    serve(model, RandomWeights(model, 1), {.topology = {.output_dtype = type}}, batch);
   }
 }
 
