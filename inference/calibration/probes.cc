@@ -114,6 +114,13 @@ std::vector<Probe> lookup_probes() {
                         .pooling_factor = pooling_factor,
                         .batch_size = batch_size});
     }
+    // A small batch has too few ids to hide its misses behind each other.
+    for (const auto& [dim, batch_size] : {std::pair(32, 1), {128, 2}, {16, 24}, {96, 24}}) {
+      probes.push_back({.rows = many_rows(dim),
+                        .dim = dim,
+                        .pooling_factor = pooling_factor,
+                        .batch_size = batch_size});
+    }
     probes.push_back({.tables = 201,
                       .rows = 2000,
                       .dim = 64,

@@ -92,6 +92,8 @@ def describe(
     if batch_size is None and profile is not None:
         batch_size = profile.batch_size
     config = complete(config if batch_size is None else config | {"batch_size": batch_size})
+    if profile is None and not constraints:
+        return config
     if profile is not None:
         apply_profile(config, profile)
     return complete(constrain(config, constraints) if constraints else config)

@@ -184,12 +184,22 @@ class BlockQuantizer {
     auto* codes =
         in_place ? reinterpret_cast<uint8_t*>(out) : reinterpret_cast<uint8_t*>(narrowed_.data());
     // Copies, because the compiler must assume that a store of bytes changes the members.
-    for_each_vector([codes, row = rows_[r], bias = biases_[r], inverse = inverses_[r],
-                     top = top_](size_t c) HWY_ATTR {
-      const auto code = encode(hn::LoadU(kFloats, row + c), bias, inverse, top);
-      hn::StoreU(hn::TruncateTo(Bytes(), hn::BitCast(hn::RebindToUnsigned<Floats>(), code)),
-                 Bytes(), codes + c);
-    });
+    const auto code =
+        [row = rows_[r], bias = biases_[r], inverse = inverses_[r], top = top_](size_t c)
+            HWY_ATTR { return encode(hn::LoadU(kFloats, row + c), bias, inverse, top); };
+    const size_t width = width_;
+    size_t c = 0;
+    for (; c + 4 * kLanes <= width; c += 4 * kLanes) {  // Four vectors narrow into one.
+      const hn::Repartition<int16_t, Floats> shorts;
+      const hn::Repartition<uint8_t, Floats> bytes;
+      const auto low = hn::OrderedDemote2To(shorts, code(c), code(c + kLanes));
+      const auto high = hn::OrderedDemote2To(shorts, code(c + 2 * kLanes), code(c + 3 * kLanes));
+      hn::StoreU(hn::OrderedDemote2To(bytes, low, high), bytes, codes + c);
+    }
+    for (; c < width; c += kLanes) {
+      const size_t first = std::min(c, width - kLanes);  // The last two may overlap.
+      hn::StoreU(hn::DemoteTo(Bytes(), code(first)), Bytes(), codes + first);
+    }
     if (!in_place) pack_codes(type_, {codes, columns_}, out);
   }
 
@@ -214,8 +224,9 @@ class BlockQuantizer {
 
 }  // namespace
 
-int64_t quantize_all(DataType type, const TensorView& values, const MutableTensorView& out,
-                     QuantizationError* error) {
+// Flattened, or GCC makes a call for each vector.
+HWY_FLATTEN int64_t quantize_all(DataType type, const TensorView& values,
+                                 const MutableTensorView& out, QuantizationError* error) {
   BlockQuantizer quantizer(type, values.columns());
   for (int64_t first = 0; first < values.rows(); first += kLanes) {
     const int64_t count = std::min<int64_t>(kLanes, values.rows() - first);

@@ -1,6 +1,5 @@
 """One collection's part of a sharded model."""
 
-import copy
 import json
 
 from shardwright import _native
@@ -13,7 +12,7 @@ from shardwright._torch.weights import LazyState, Weights, prefix_of
 class ModulePart:
     def __init__(self, config: Config, output_type: str, runtime: _native.Runtime | None) -> None:
         """`config` has the one module. There is no `runtime` in a process group."""
-        self._alone = copy.deepcopy(config)
+        self._alone: Config = json.loads(to_json(config))  # Several times as fast as deepcopy.
         state_stored_types(self._alone)
         self.config: Config = self._alone["modules"][0]
         for table in self.config["tables"]:
