@@ -114,6 +114,10 @@ struct Usage {
 
 class Soak : public testing::Test {
  protected:
+  // Otherwise glibc keeps a varying few megabytes at the top of each thread's arena, out of the
+  // reach of malloc_trim().
+  Soak() { mallopt(M_TRIM_THRESHOLD, 128 << 10); }
+
   ShardedModel load(const std::shared_ptr<Communicator>& group = nullptr) const {
     Random own(0);
     const Serving serving = group ? Serving::kFrontEnd : Serving::kLocal;
@@ -169,15 +173,18 @@ class Soak : public testing::Test {
 #endif
   }
 
-  // A model keeps the memory of two calls' outputs. These are larger than those of any drawn batch.
+  // A model keeps the memory of two calls' outputs. Each of these is larger than any of a drawn
+  // batch.
   void replace_spare_outputs(const ShardedModel& sharded) {
-    const std::vector<std::vector<int64_t>> ones(512, {1});
-    const std::vector<std::vector<int64_t>> longer(512, std::vector<int64_t>(32, 2));
-    const Batch batch = make_batch({{"movie", ones},
-                                    {"history", longer},
-                                    {"genre", ones},
-                                    {"tag", ones, std::vector<std::vector<float>>(512, {0.5F})},
-                                    {"user", ones}});
+    constexpr size_t kSamples = 1280;
+    const std::vector<std::vector<int64_t>> ones(kSamples, {1});
+    const std::vector<std::vector<int64_t>> longer(kSamples, std::vector<int64_t>(20, 2));
+    const Batch batch =
+        make_batch({{"movie", ones},
+                    {"history", longer},
+                    {"genre", ones},
+                    {"tag", ones, std::vector<std::vector<float>>(kSamples, {0.5F})},
+                    {"user", ones}});
     const Outputs held = call_and_check(sharded, batch);
     call_and_check(sharded, batch);
   }
