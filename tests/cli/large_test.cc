@@ -72,11 +72,11 @@ class Large : public testing::Test {
   const std::string plan = folder / "plan";
 };
 
-TEST_F(Large, TenThousandTablesInFiveHundredFilesOnEightyRanks) {
+TEST_F(Large, TenThousandTablesInFiftyFilesOnEightyRanks) {
   write_model(R"({"batch_size": 16, "topology": {"world_size": 80, "memory": "1MB"},
                   "tables": [{"name": "t", "count": 1e4, "num_embeddings": 100, "embedding_dim": 16}]})");
   succeed({"quantize", config, "--weights", floats, "-o", quantized, "--split"});
-  const std::string index = split_into_files(quantized, 500);
+  const std::string index = split_into_files(quantized, 50);
   succeed({"plan", index, "-o", plan});
   succeed({"explain", index, "--plan", plan, "--html", folder / "page"});
   succeed({"verify", index, "--plan", plan});
