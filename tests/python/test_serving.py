@@ -51,6 +51,7 @@ def test_a_reload_takes_a_file_or_a_model_and_a_plan(tmp_path):
     [
         (lambda m: shardwright.update_rows(m, "users", [0], torch.ones(1, 32)), "the nearest is 'user'"),
         (lambda m: shardwright.update_rows(m, "user", [0.5], torch.ones(1, 32)), "int32 or int64 vector"),
+        (lambda m: shardwright.update_rows(m, "user", 0, torch.ones(1, 32)), "a vector, even for one id"),
         (lambda m: shardwright.update_rows(m, "user", [0], torch.ones(32)), r"\[1, 32\]"),
         (lambda m: shardwright.update_rows(m, "user", [0], "text"), "rows cannot be made a tensor"),
         (lambda m: shardwright.update_rows(m, "user", [0], torch.ones(1, 32, device="meta")), "on meta"),

@@ -66,6 +66,8 @@ def update_rows(model: torch.nn.Module, table: str, ids: Any, rows: Any) -> Chan
     if not isinstance(table, str):
         raise InvalidInputError(f"the table is {table!r}, but must be a name")
     id_tensor, row_tensor = _as_tensor(ids, "ids"), _as_tensor(rows, "rows")
+    if id_tensor.dim() != 1:
+        raise InvalidInputError(f"the ids have shape {list(id_tensor.shape)}, but must be a vector, even for one id")
     if id_tensor.numel() == 0:
         id_tensor = id_tensor.long()  # torch.as_tensor([]) is float.
     if row_tensor.dtype == torch.float64:
