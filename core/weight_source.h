@@ -38,8 +38,9 @@ class WeightSource {
   // Something that changes whenever a table does, if that is known without reading the tables.
   virtual std::string content_digest() const { return {}; }
 
-  // The whole tensor, if it already lies on a GPU.
-  virtual std::optional<TensorView> view_on_gpu(const std::string& /*name*/) const { return {}; }
+  // The whole tensor, if it already lies in the host's memory or a GPU's. A float table is then
+  // quantized from there, with no copy.
+  virtual std::optional<TensorView> view_in_memory(const std::string& /*name*/) const { return {}; }
 };
 
 }  // namespace shardwright

@@ -32,9 +32,8 @@ void MemoryWeights::read_rows(const std::string& name, int64_t begin, int64_t co
                       MutableTensorView::matrix(out, view.type, count, view.columns()));
 }
 
-std::optional<TensorView> MemoryWeights::view_on_gpu(const std::string& name) const {
-  const TensorView& view = tensors_.at(name).view;
-  return view.device.type == DeviceType::kCpu ? std::nullopt : std::optional(view);
+std::optional<TensorView> MemoryWeights::view_in_memory(const std::string& name) const {
+  return tensors_.at(name).view;
 }
 
 }  // namespace shardwright

@@ -22,7 +22,7 @@ class MemoryWeights final : public WeightSource {
   std::optional<TensorInfo> find(const std::string& name) const override;
   void read_rows(const std::string& name, int64_t begin, int64_t count,
                  std::byte* out) const override;
-  std::optional<TensorView> view_on_gpu(const std::string& name) const override;
+  std::optional<TensorView> view_in_memory(const std::string& name) const override;
 
  private:
   struct Entry {

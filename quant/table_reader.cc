@@ -182,8 +182,8 @@ Tensor TableReader::read_floats(int64_t begin, int64_t count) const {
   return read(prefix_ + kWeightSuffix, begin, count);
 }
 
-std::optional<TensorView> TableReader::floats_on_gpu() const {
-  return is_float() ? source_->view_on_gpu(prefix_ + kWeightSuffix) : std::nullopt;
+std::optional<TensorView> TableReader::floats_in_memory() const {
+  return is_float() ? source_->view_in_memory(prefix_ + kWeightSuffix) : std::nullopt;
 }
 
 void TableReader::refuse_float_row(const TensorView& values, int64_t row) const {
@@ -205,19 +205,28 @@ void TableReader::refuse_float_row(const TensorView& values, int64_t row) const 
       table_.label(), row, low, high, type, has_scale_and_bias(type) ? "scale or bias" : "values");
 }
 
+void TableReader::quantize_into(int64_t begin, const MutableTensorView& out,
+                                QuantizationError* error) const {
+  const std::optional<TensorView> whole = floats_in_memory();
+  const bool borrows = whole && whole->device == DeviceId{} && whole->rows_are_contiguous();
+  const Tensor copy = borrows ? Tensor() : read_floats(begin, out.rows());
+  const TensorView values = borrows ? whole->slice_rows(begin, out.rows()) : TensorView(copy.view);
+  const int64_t bad = quantize_rows(table_.config->type(), values, out, error);
+  if (bad >= 0) refuse_float_row(values.row(bad), begin + bad);
+}
+
 Tensor TableReader::read_rows(int64_t begin, int64_t count, QuantizationError* error) const {
   const DataType type = table_.config->type();
   const int64_t dim = table_.config->embedding_dim;
-  const Tensor weight = read(prefix_ + kWeightSuffix, begin, count);
   Tensor rows = form_ == Form::kWholeRows
-                    ? weight
+                    ? read(prefix_ + kWeightSuffix, begin, count)
                     : Tensor::matrix(ScalarType::kUInt8, count, row_bytes(type, dim));
   if (form_ == Form::kFloat) {
-    const int64_t bad = quantize_rows(type, weight.view, rows.view, error);
-    if (bad >= 0) refuse_float_row(weight.view.row(bad), begin + bad);
+    quantize_into(begin, rows.view, error);
     return rows;
   }
   if (form_ == Form::kSplit) {
+    const Tensor weight = read(prefix_ + kWeightSuffix, begin, count);
     const Tensor scales = read(prefix_ + kScaleSuffix, begin, count);
     const Tensor biases = read(prefix_ + kBiasSuffix, begin, count);
     for (int64_t r = 0; r < count; ++r) {

@@ -31,12 +31,15 @@ class TableReader {
   // Rows of a float table, as the source has them.
   Tensor read_floats(int64_t begin, int64_t count) const;
 
-  // A float table, if the source has it on a GPU.
-  std::optional<TensorView> floats_on_gpu() const;
+  // A float table, if the source has it in memory.
+  std::optional<TensorView> floats_in_memory() const;
 
   // uint8 stored rows of the table's type, at least row_bytes() wide. A float table is quantized,
   // which adds to `error` unless that is null. Throws at a row with NaN, infinity or an overflow.
   Tensor read_rows(int64_t begin, int64_t count, QuantizationError* error = nullptr) const;
+  // The same for a float table, into the rows of `out`, which is on the host.
+  void quantize_into(int64_t begin, const MutableTensorView& out,
+                     QuantizationError* error = nullptr) const;
 
   // Read a remapping this many entries at a time.
   static constexpr int64_t kRemappingChunk = 65'536;

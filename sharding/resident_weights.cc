@@ -42,7 +42,8 @@ std::vector<Stripe> make_stripes(const ResidentTable& table, ShardingType type, 
 }
 
 void load_chunk(const TableReader& reader, const ResidentTable& table, int64_t begin, int64_t end) {
-  std::optional<Tensor> rows;
+  const TableConfig& config = *table.table.config;
+  std::optional<Tensor> rows;  // The chunk: a copy, or the first shard that has all of it.
   for (const ResidentShard& part : table.shards) {
     const int64_t first = std::max(begin, part.shard.row_offset);
     const int64_t count = std::min(end, part.shard.row_offset + part.shard.rows) - first;
@@ -51,8 +52,14 @@ void load_chunk(const TableReader& reader, const ResidentTable& table, int64_t b
       if (first == part.shard.row_offset) quantize_in_place(reader, part);
       continue;
     }
+    if (!rows && reader.is_float() && part.device.type == DeviceType::kCpu &&
+        count == end - begin && part.shard.columns == config.embedding_dim) {
+      rows = Tensor{part.rows(begin, count)};
+      reader.quantize_into(begin, rows->view);
+      continue;
+    }
     if (!rows) rows = reader.read_rows(begin, end - begin);
-    const DataType type = table.table.config->type();
+    const DataType type = config.type();
     const TensorView own = rows->view.slice_rows(first - begin, count);
     if (part.device.type != DeviceType::kCpu) {
       upload_rows(type, own, first, part);

@@ -27,9 +27,9 @@ void RenamedWeights::read_rows(const std::string& name, int64_t begin, int64_t c
   entry.source->read_rows(entry.name, begin, count, out);
 }
 
-std::optional<TensorView> RenamedWeights::view_on_gpu(const std::string& name) const {
+std::optional<TensorView> RenamedWeights::view_in_memory(const std::string& name) const {
   const Entry& entry = entries_.at(name);
-  return entry.source->view_on_gpu(entry.name);
+  return entry.source->view_in_memory(entry.name);
 }
 
 }  // namespace shardwright

@@ -1,5 +1,6 @@
 #include "shardwright/python/native/python_weights.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -9,7 +10,6 @@
 #include <tuple>
 
 #include "shardwright/core/error.h"
-#include "shardwright/python/native/arrays.h"
 
 namespace shardwright::python {
 namespace {
@@ -21,7 +21,9 @@ constexpr int64_t kPieceBytes = int64_t{4} << 20;
 }  // namespace
 
 PythonWeights::PythonWeights(nb::handle weights)
-    : weights_(weights), origin_(nb::cast<std::string>(weights.attr("origin"))) {
+    : weights_(weights),
+      origin_(nb::cast<std::string>(weights.attr("origin"))),
+      host_floats_(nb::cast<std::map<std::string, Array>>(weights.attr("host_floats")())) {
   using Spec = std::tuple<std::string, std::string, std::vector<int64_t>, int64_t>;
   for (const auto& [name, dtype, shape, bytes] :
        nb::cast<std::vector<Spec>>(weights.attr("specs")())) {
@@ -64,6 +66,12 @@ void PythonWeights::read_rows(const std::string& name, int64_t begin, int64_t co
          describe_tensor(bytes), counted(count, "row"), in_quotes(name), expected);
   }
   std::memcpy(out, bytes.data, expected);
+}
+
+std::optional<TensorView> PythonWeights::view_in_memory(const std::string& name) const {
+  const auto found = host_floats_.find(name);
+  if (found == host_floats_.end()) return std::nullopt;
+  return view_of_array(found->second, name);
 }
 
 void PythonWeights::copy_to(const TensorSpec& tensor, SafetensorsWriter& writer) const {

@@ -11,6 +11,7 @@
 
 #include "shardwright/core/weight_source.h"
 #include "shardwright/formats/safetensors.h"
+#include "shardwright/python/native/arrays.h"
 
 namespace shardwright::python {
 
@@ -25,6 +26,7 @@ class PythonWeights final : public WeightSource {
   std::optional<TensorInfo> find(const std::string& name) const override;
   void read_rows(const std::string& name, int64_t begin, int64_t count,
                  std::byte* out) const override;
+  std::optional<TensorView> view_in_memory(const std::string& name) const override;
 
   // In the order of their names.
   std::vector<TensorSpec> tensors() const;
@@ -36,6 +38,7 @@ class PythonWeights final : public WeightSource {
   nanobind::handle weights_;
   std::string origin_;
   std::map<std::string, TensorSpec> tensors_;
+  std::map<std::string, Array> host_floats_;
 };
 
 }  // namespace shardwright::python

@@ -32,6 +32,13 @@ using Bytes = hn::Rebind<uint8_t, Floats>;
 // The least magnitude that rounds to infinity in fp16.
 constexpr float kFp16Overflow = 65520;
 
+// A block is read twice, and the CPU fetches nothing by itself during the second pass.
+constexpr int64_t kPrefetchBytes = 4096;
+
+void prefetch_row(const std::byte* row, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(row + offset);
+}
+
 // Quantizes kLanes rows at a time. A row's scale takes two divisions and two roundings, one after
 // another, so they are done for all the rows at once, a row to a lane.
 class BlockQuantizer {
@@ -228,10 +235,13 @@ class BlockQuantizer {
 HWY_FLATTEN int64_t quantize_all(DataType type, const TensorView& values,
                                  const MutableTensorView& out, QuantizationError* error) {
   BlockQuantizer quantizer(type, values.columns());
+  const int64_t source_bytes = values.columns() * element_bytes(values.type);
+  const int64_t lookahead = std::max<int64_t>(kPrefetchBytes / source_bytes, kLanes);
   for (int64_t first = 0; first < values.rows(); first += kLanes) {
     const int64_t count = std::min<int64_t>(kLanes, values.rows() - first);
     const auto good = static_cast<int64_t>(quantizer.load(values.slice_rows(first, count)));
     for (int64_t r = 0; r < good; ++r) {
+      prefetch_row(values.at(std::min(first + r + lookahead, values.rows() - 1)), source_bytes);
       quantizer.store(r, out.at(first + r));
       if (error != nullptr) *error += quantizer.error(r);
     }

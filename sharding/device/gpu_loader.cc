@@ -11,7 +11,7 @@ namespace shardwright {
 
 bool can_quantize_in_place(const TableReader& reader, const ResidentShard& part) {
   if (part.device.type == DeviceType::kCpu) return false;
-  const std::optional<TensorView> floats = reader.floats_on_gpu();
+  const std::optional<TensorView> floats = reader.floats_in_memory();
   return floats && floats->device == part.device;
 }
 
@@ -21,7 +21,8 @@ void quantize_in_place(const TableReader& reader, const ResidentShard& part) {
   cuda::Scratch scratch(*stream);
   uint64_t* first_bad_row = scratch.upload(std::vector{static_cast<uint64_t>(shard.rows)});
   stream->launch(cuda::QuantizeKernel{
-      .values = cuda::Matrix::of(reader.floats_on_gpu()->slice_rows(shard.row_offset, shard.rows)),
+      .values =
+          cuda::Matrix::of(reader.floats_in_memory()->slice_rows(shard.row_offset, shard.rows)),
       .rows = shard.rows,
       .dim = reader.table().config->embedding_dim,
       .first_column = shard.column_offset,

@@ -147,6 +147,30 @@ TEST(Quantize, StridedWeightsGiveTheBytesOfAContiguousCopy) {
   }
 }
 
+TEST(Quantize, FloatsInMemoryServeUnderEveryCutAndNameABadRowInALaterChunk) {
+  constexpr int64_t kRows = 9001;
+  constexpr int64_t kDim = 33;
+  const Model model = one_table(kRows, kDim, DataType::kInt4);
+  const RandomWeights expected(model, 1);
+  std::vector<float> values(kRows * kDim);
+  expected.read_rows(kWeight, 0, kRows, reinterpret_cast<std::byte*>(values.data()));
+  std::vector<std::vector<int64_t>> bags(kRows);
+  for (int64_t id = 0; id < kRows; ++id) bags[id] = {id};
+  const Batch batch = make_batch({{"t", bags}});
+  const MemoryWeights good = float_weights(values, kDim);
+  values[8000 * kDim + 5] = std::nanf("");
+  const MemoryWeights bad = float_weights(values, kDim);
+
+  for (const ShardingType type :
+       {ShardingType::kReplicated, ShardingType::kRowWise, ShardingType::kColumnWise}) {
+    const ShardOptions options{.sharding_plan = {{{{"ebc", "t", type, {2, 0, 1}}}}}};
+    expect_unsharded(model, expected, batch,
+                     shard_quant_model(model, good, options).model.forward(batch));
+    EXPECT_MENTIONS(refusal([&] { shard_quant_model(model, bad, options); }),
+                    "row 8000 has nan in column 5");
+  }
+}
+
 TEST(Quantize, MaxErrorPicksTheSmallestTypeWithinIt) {
   constexpr int64_t kRows = 50;
   constexpr int64_t kDim = 37;

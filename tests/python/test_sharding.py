@@ -110,11 +110,16 @@ def test_output_type_is_kept_or_replaced():
     assert_equal(rounded, exact.bfloat16())
 
 
-def test_half_precision_and_strided_weights():
+@pytest.mark.parametrize(
+    "same_values",
+    [lambda w: w.t().contiguous().t(), lambda w: torch.nn.functional.pad(w, (3, 2, 1, 0))[1:, 3:-2]],
+    ids=["transposed", "sliced"],
+)
+def test_half_precision_and_strided_weights(same_values):
     model = seeded(Holder(ebc=EmbeddingBagCollection([bags("user", data_type=DataType.FP16), bags("movie")])))
     expected = quantized(model).ebc(batch()).to_dict()
     weight = model.ebc.embedding_bags["movie"].weight
-    weight.data = weight.data.t().contiguous().t()
+    weight.data = same_values(weight.data)
     assert_close(shardwright.shard_quant_model(model)[0].ebc(batch()).to_dict(), expected)
 
 

@@ -65,6 +65,12 @@ class LiveRows:
     def read(self, begin: int, count: int) -> torch.Tensor:
         return self._tensor[begin : begin + count] if self.shape else self._tensor
 
+    def as_host_floats(self) -> object | None:
+        """A DLPack capsule, if the quantizer can read this where it lies."""
+        tensor = self._tensor
+        is_table = tensor.dim() == 2 and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        return to_dlpack(tensor) if is_table and tensor.is_cpu and not tensor.is_neg() else None
+
 
 def prefix_of(module_path: str) -> str:
     return f"{module_path}." if module_path else ""
@@ -130,6 +136,10 @@ class Weights:
             (name, _SAFETENSORS_TYPES[rows.dtype], list(rows.shape), math.prod(rows.shape) * rows.dtype.itemsize)
             for name, rows in self._tensors.items()
         ]
+
+    def host_floats(self) -> dict[str, object]:
+        live = ((name, rows.as_host_floats()) for name, rows in self._tensors.items() if isinstance(rows, LiveRows))
+        return {name: capsule for name, capsule in live if capsule is not None}
 
     def read_bytes(self, name: str, begin: int, count: int) -> object:
         rows = self._tensors[name].read(begin, count).cpu().contiguous()
