@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 from importlib.metadata import version
+from itertools import cycle, islice, permutations
 from pathlib import Path
 
 import torch
@@ -42,17 +43,17 @@ def write_torchrec_plan(workload: Workload, path: Path) -> Path:
 
 
 def take_turns(setting: Setting, plans: list[Path], rounds: int) -> list[list[float]]:
-    """Milliseconds by plan, then by round. Each round starts with another plan."""
+    """Milliseconds by plan, then by round. The order changes, so that no plan always follows the same one."""
     times: list[list[float]] = [[] for _ in plans]
-    for first in range(rounds):
-        for turn in range(first, first + len(plans)):
-            times[turn % len(plans)].append(setting.measured_ms(plans[turn % len(plans)]))
+    for order in islice(cycle(permutations(range(len(plans)))), rounds):
+        for index in order:
+            times[index].append(setting.measured_ms(plans[index]))
     return times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument("--rounds", type=positive, default=12)
     parser.add_argument("--topology", type=Path, help="use these constants, and do not calibrate")
     parser.add_argument("--scratch", type=Path, default=Path(os.environ.get("SHARDWRIGHT_CACHE", ".")) / "lookup-grid")
     Shardwright.add_option(parser)
