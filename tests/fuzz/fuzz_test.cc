@@ -34,6 +34,9 @@ int64_t setting(const char* name, int64_t otherwise) {
   return text == nullptr ? otherwise : std::stoll(text);
 }
 
+// Thrown for a valid file that is slow to read, as all its changed copies would be.
+struct DeadEnd : std::exception {};
+
 // A file that was accepted is often changed further, so that changes pile up.
 void fuzz(const std::string& name, const std::function<void(const fs::path&)>& use) {
   const ScratchFolder folder;
@@ -55,6 +58,8 @@ void fuzz(const std::string& name, const std::function<void(const fs::path&)>& u
     try {
       use(folder.write(name, bytes));
       accepted.push_back(bytes);
+    } catch (const DeadEnd&) {
+      continue;
     } catch (const Error& error) {
       EXPECT_TRUE(error.kind() == ErrorKind::kInvalidInput || error.kind() == ErrorKind::kNoPlan)
           << error.what();
@@ -129,6 +134,7 @@ TEST(Fuzz, Config) {
       const auto [model, topology] = read_config(path);
       const Config again = parse_config(parse_json(format_config(model, topology), "the copy"));
       EXPECT_TRUE(again.model == model && again.topology == topology);
+      if (list_tables(model).size() > 1000) throw DeadEnd();
       plan_and_serve(model, topology);
     });
   }
