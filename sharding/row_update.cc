@@ -42,7 +42,7 @@ TensorView on_host(const TensorView& view, Tensor& copy) {
   if (view.device.type != DeviceType::kCpu) {
     cuda::Gpu& gpu = cuda::open_gpu(view.device.index);
     gpu.synchronize();  // Whichever stream wrote it.
-    copy = cuda::copy_to_host(view, *gpu.stream());
+    copy = cuda::copy_to_host(view, *gpu.new_stream());
   } else if (!view.rows_are_contiguous()) {
     copy = contiguous_copy(view);
   } else {

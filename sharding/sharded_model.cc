@@ -115,7 +115,7 @@ Outputs ShardedModel::forward(const Batch& batch, const GpuCall& on_gpu) const {
   Outputs outputs;
   engine_->request([&](Workspace& work) {
     if (work.binding->on_gpus) {
-      outputs = work.binding->on_gpus->forward(batch, on_gpu, work.tally);
+      outputs = work.binding->on_gpus->forward(batch, on_gpu, {work.batch, work.tally});
       return;
     }
     outputs = {engine_->selection->layout()};
@@ -140,7 +140,8 @@ int64_t ShardedModel::forward_into(const Batch& batch, std::span<const MutableTe
   int64_t skipped_ids = 0;
   engine_->request([&](Workspace& work) {
     if (work.binding->on_gpus) {
-      skipped_ids = work.binding->on_gpus->forward_into(batch, matrices, on_gpu, work.tally);
+      skipped_ids =
+          work.binding->on_gpus->forward_into(batch, matrices, on_gpu, {work.batch, work.tally});
       return;
     }
     work.batch.bind(batch);

@@ -19,7 +19,7 @@ _FLAGS = [
     # Results must not depend on where the compiler chooses to fuse a multiply and an add.
     "--fmad=false",
     # A kernel that spills registers, or keeps an array in local memory, does not build.
-    "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error",
+    "-Xptxas=--verbose,--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error",
     "--Werror=all-warnings",
     # It takes TensorView's conversion to const for a useless one, though a constraint removes that.
     "--diag-suppress=554",
@@ -35,11 +35,11 @@ def _nvcc_object_impl(ctx):
     arguments.add_all(headers.includes, format_each = "-I%s")
     arguments.add_all(headers.system_includes, before_each = "-isystem")
     arguments.add("-c", ctx.file.src).add("-o", output)
-    ctx.actions.run(
-        executable = ctx.file._nvcc,
-        arguments = [arguments],
-        inputs = depset([ctx.file.src], transitive = [headers.headers]),
-        outputs = [output],
+    ctx.actions.run_shell(
+        command = 'report=$1; shift; "$@" 2>"$report" || { cat "$report" >&2; exit 1; }',
+        arguments = [ctx.outputs.resource_report.path, ctx.file._nvcc.path, arguments],
+        inputs = depset([ctx.file.src, ctx.file._nvcc], transitive = [headers.headers]),
+        outputs = [output, ctx.outputs.resource_report],
         mnemonic = "Nvcc",
         progress_message = "Compiling %{label} with nvcc",
         use_default_shell_env = True,
@@ -51,6 +51,7 @@ nvcc_object = rule(
     implementation = _nvcc_object_impl,
     attrs = {
         "deps": attr.label_list(providers = [CcInfo]),
+        "resource_report": attr.output(doc = "What ptxas says of each kernel's registers and memory.", mandatory = True),
         "src": attr.label(allow_single_file = [".cu"]),
         "_nvcc": attr.label(allow_single_file = True, default = "@cuda//:nvcc"),
     },

@@ -13,13 +13,23 @@ sw_library(
     ],
 )
 
+sw_library(
+    name = "main",
+    srcs = ["main.cc"],
+    copts = ["-O1"],
+    visibility = ["//tests/cuda/rehearsal:__pkg__"],
+    deps = [
+        ":lookup_benchmark",
+        "//tests/cuda:kernel_checks",
+        "@fmt",
+    ],
+    alwayslink = True,
+)
+
 # It links nothing but glibc dynamically, so it can be copied to any machine with a GPU.
 sw_binary(
     name = "gpu_check",
-    srcs = [
-        "main.cc",
-        "static_fmt.cc",
-    ],
+    srcs = ["static_fmt.cc"],
     copts = ["-O1"],
     linkopts = [
         "-s",
@@ -28,10 +38,8 @@ sw_binary(
         "-l:libstdc++.a",
     ],
     target_compatible_with = ONLY_WITH_CUDA,
-    visibility = ["//tests/cuda:__pkg__"],
     deps = [
-        ":lookup_benchmark",
-        "//tests/cuda:kernel_checks",
+        ":main",
         "@fmt",
     ],
 )

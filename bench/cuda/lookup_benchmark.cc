@@ -6,14 +6,16 @@
 
 #include "shardwright/core/error.h"
 #include "shardwright/core/random.h"
-#include "shardwright/quant/cuda/scratch.h"
+#include "shardwright/quant/cuda/lookups.h"
 #include "shardwright/quant/row_codec.h"
 
 namespace shardwright::cuda {
 namespace {
 
 constexpr int64_t kDistinctRows = 4093;  // A table repeats these. Only addresses matter to speed.
-constexpr int kBatches = 4;              // They take turns, so that none finds its rows in cache.
+// Batches take turns. Between two turns of one, the others read this much, several times the cache.
+constexpr int64_t kBytesOfAllBatches = int64_t{400} << 20;
+constexpr int64_t kFewestBatches = 4;
 constexpr int kRuns = 7;
 
 class Bench {
@@ -28,6 +30,10 @@ class Bench {
     out_ = memory_.matrix(ScalarType::kFloat32, workload.batch_size, columns);
     lengths_ = upload(std::vector(bags(), static_cast<int32_t>(workload.bag_length)));
     last_ids_.resize(workload.ids());
+    const int64_t table_bytes =
+        workload.rows * std::ssize(workload.tables) * shards_[0].stride_bytes;
+    ids_.resize(std::max(kFewestBatches,
+                         std::min(kBytesOfAllBatches, table_bytes) / workload.useful_bytes()));
     for (Indices& ids : ids_) {
       for (int32_t& id : last_ids_)
         id = static_cast<int32_t>(random_.between(0, workload.rows - 1));
@@ -39,7 +45,7 @@ class Bench {
   double time_calls(int calls) {
     stream_->synchronize();
     const auto start = std::chrono::steady_clock::now();
-    for (int call = 0; call < calls; ++call) look_up(ids_[call % kBatches]);
+    for (int call = 0; call < calls; ++call) look_up(ids_[next_batch_++ % ids_.size()]);
     stream_->synchronize();
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / calls;
   }
@@ -90,26 +96,27 @@ class Bench {
 
   void look_up(const Indices& ids) {
     Scratch scratch(*stream_);
-    const int64_t* offsets = scan({.lengths = lengths_,
-                                   .has_lengths = true,
-                                   .bags = bags(),
-                                   .ids = workload_.ids(),
+    const int64_t* offsets = scan({.sizes = {.lengths = lengths_,
+                                             .has_lengths = true,
+                                             .bags = bags(),
+                                             .ids = workload_.ids()},
                                    .faults = faults_},
                                   scratch);
-    TaskList<LookupTask> tasks;
+    Lookups lookups;
     int64_t column = 0;
     for (const ShardRows& shard : shards_) {
-      tasks.add({.shard = shard,
-                 .ids = ids,
-                 .offsets = offsets,
-                 .bags = workload_.batch_size,
-                 .out = Matrix::of(out_.slice_columns(column, shard.columns)),
-                 .rows = workload_.batch_size,
-                 .output = 0});
+      lookups.add({.shard = shard,
+                   .ids = ids,
+                   .offsets = offsets,
+                   .bags = workload_.batch_size,
+                   .out = Matrix::of(out_.slice_columns(column, shard.columns)),
+                   .rows = workload_.batch_size,
+                   .output = 0},
+                  static_cast<double>(workload_.bag_length));
       offsets += workload_.batch_size;
       column += shard.columns;
     }
-    stream_->launch(LookupKernel{tasks.upload(scratch), faults_});
+    lookups.launch(scratch, faults_);
   }
 
   float expected(size_t table, int64_t column) const {
@@ -135,7 +142,8 @@ class Bench {
   std::vector<ShardRows> shards_;
   std::vector<std::vector<std::byte>> distinct_rows_;
   std::vector<int32_t> last_ids_;
-  std::array<Indices, kBatches> ids_;
+  std::vector<Indices> ids_;
+  size_t next_batch_ = 0;
   Indices lengths_;
   MutableTensorView out_;
   Faults* faults_ = nullptr;

@@ -24,9 +24,7 @@ bool run_checks(Gpu& gpu) {
   const std::vector<KernelCheck> checks = kernel_checks();
   for (const KernelCheck& check : checks) {
     try {
-      const std::shared_ptr<Stream> stream = gpu.new_stream();
-      Scratch scratch(*stream);
-      check.run(scratch);
+      check.run_on(gpu);
       fmt::print("ok      {}\n", check.name);
     } catch (const Error& error) {
       fmt::print("FAILED  {}: {}\n", check.name, error.what());

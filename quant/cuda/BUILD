@@ -9,16 +9,29 @@ sw_library(
     hdrs = [
         "gpu.h",
         "kernels.h",
+        "lookup_kernels.h",
         "operands.h",
     ],
     deps = ["//core"],
 )
 
 sw_library(
+    name = "tuning",
+    srcs = ["tuning.cc"],
+    hdrs = ["tuning.h"],
+    deps = [
+        ":interface",
+        "//core",
+    ],
+)
+
+sw_library(
     name = "bodies",
     hdrs = glob(["*_body.h"]) + [
         "bodies.h",
+        "column_sums.h",
         "intrinsics.h",
+        "lookup_steps.h",
         "operand_access.h",
     ],
     deps = [
@@ -32,10 +45,16 @@ sw_library(
 sw_library(
     name = "cuda",
     srcs = [
+        "fault_records.cc",
+        "lookups.cc",
+        "peer_access.cc",
         "scratch.cc",
         "transfer.cc",
     ],
     hdrs = [
+        "fault_records.h",
+        "lookups.h",
+        "peer_access.h",
         "scratch.h",
         "transfer.h",
     ],
@@ -45,6 +64,7 @@ sw_library(
     ),
     deps = [
         ":interface",
+        ":tuning",
         "//core",
     ],
 )
@@ -70,8 +90,9 @@ sw_library(
 nvcc_object(
     name = "launch",
     src = "launch.cu",
+    resource_report = "launch_resources.txt",
     target_compatible_with = ONLY_WITH_CUDA,
-    visibility = ["//visibility:private"],
+    visibility = ["//tests/cuda:__pkg__"],
     deps = [
         ":bodies",
         ":launch_header",
@@ -95,6 +116,7 @@ sw_library(
     deps = [
         ":interface",
         ":launch_header",
+        ":tuning",
         "//core",
         "@cuda//:runtime",
     ],

@@ -21,38 +21,12 @@ struct Shared<ScanKernel> {
   int64_t earlier_blocks_of_group[kGroups];
 };
 
-// Every length and sum stops at one more than the ids, which shows the fault and cannot overflow.
-class CappedSums {
- public:
-  SHARDWRIGHT_BODY explicit CappedSums(const ScanKernel& kernel) : kernel_(kernel) {}
-
-  SHARDWRIGHT_BODY int64_t add(int64_t a, int64_t b) const { return std::min(a + b, cap()); }
-
-  SHARDWRIGHT_BODY int64_t add_all(int64_t sum, const int64_t* values, int count) const {
-    for (int i = 0; i < count; ++i) sum = add(sum, values[i]);
-    return sum;
-  }
-
-  SHARDWRIGHT_BODY int64_t length_of(int64_t bag) const {
-    const auto length =
-        kernel_.has_lengths
-            ? load_index(kernel_.lengths, bag)
-            : static_cast<int64_t>(static_cast<uint64_t>(load_index(kernel_.offsets, bag + 1)) -
-                                   static_cast<uint64_t>(load_index(kernel_.offsets, bag)));
-    return is_below(length, cap()) ? length : cap();
-  }
-
- private:
-  SHARDWRIGHT_BODY int64_t cap() const { return kernel_.ids + 1; }
-
-  const ScanKernel& kernel_;
-};
-
 SHARDWRIGHT_BODY void write_offset(const ScanKernel& kernel, int64_t bag, int64_t offset) {
-  store(kernel.out + bag, std::min(offset, kernel.ids));
-  const bool is_wrong = (bag == kernel.bags && offset != kernel.ids) ||
-                        (kernel.has_offsets && offset != load_index(kernel.offsets, bag));
-  if (is_wrong && kernel.faults != nullptr) atomic_or(&kernel.faults->malformed, Faults::kLengths);
+  store(kernel.out + bag, std::min(offset, kernel.sizes.ids));
+  const bool is_wrong =
+      (bag == kernel.sizes.bags && offset != kernel.sizes.ids) ||
+      (kernel.sizes.has_offsets && offset != load_index(kernel.sizes.offsets, bag));
+  if (is_wrong && kernel.faults != nullptr) report_malformed(kernel.faults, Faults::kLengths);
 }
 
 template <typename Block>
@@ -60,9 +34,9 @@ SHARDWRIGHT_BODY void run_block(const ScanKernel& kernel, Block& block) {
   constexpr int kGroupThreads = Shared<ScanKernel>::kGroupThreads;
   constexpr int kGroups = Shared<ScanKernel>::kGroups;
   Shared<ScanKernel>& shared = block.shared;
-  const CappedSums sums(kernel);
+  const CappedSums sums(kernel.sizes);
   const auto first_bag = [&, each = kernel.bags_per_thread()](int thread) {
-    return std::min((block.index * kBlockThreads + thread) * each, kernel.bags);
+    return std::min((block.index * kBlockThreads + thread) * each, kernel.sizes.bags);
   };
 
   block.step([&](int thread) {
@@ -110,7 +84,7 @@ SHARDWRIGHT_BODY void run_block(const CheckInverseKernel& kernel, Block& block) 
     Indices bags = kernel.first_key;
     bags.data += key * kernel.key_step_bytes;
     if (!is_below(load_index(bags, entry - key * kernel.samples), load(kernel.bags_of_key + key))) {
-      atomic_or(&kernel.faults->malformed, Faults::kInverseIndex);
+      report_malformed(kernel.faults, Faults::kInverseIndex);
     }
   });
 }

@@ -10,6 +10,7 @@
 #include "shardwright/quant/cuda/launch.h"
 #include "shardwright/quant/cuda/pinned_uploader.h"
 #include "shardwright/quant/cuda/runtime_calls.h"
+#include "shardwright/quant/cuda/tuning.h"
 
 namespace shardwright::cuda {
 namespace {
@@ -26,7 +27,7 @@ class CudaGpu final : public Gpu {
 
   DeviceId id() const override { return {DeviceType::kCuda, index}; }
   std::string name() const override { return name_; }
-  int64_t granule_bytes() const override { return int64_t{2} << 20; }
+  int64_t granule_bytes() const override { return tuning().granule_bytes; }
 
   double peak_bytes_per_second() const override {
     // Data moves on both edges of the clock, whose rate is in kHz.
@@ -63,18 +64,21 @@ class CudaGpu final : public Gpu {
     check(cudaDeviceSynchronize(), index, "finish its work");
   }
 
-  // A pool ignores cudaDeviceEnablePeerAccess(), so nothing that other libraries see is changed.
-  void share_with(Gpu& peer) override {
-    const int other = peer.id().index;
-    if (other == index) return;
+  Memory allocate_mapped(int64_t bytes) override {
     const OnGpu on_gpu(context);
-    int is_reachable = 0;
-    ignore(cudaDeviceCanAccessPeer(&is_reachable, other, index));
-    cudaMemAccessDesc access{};
-    access.location.type = cudaMemLocationTypeDevice;
-    access.location.id = other;
-    access.flags = cudaMemAccessFlagsProtReadWrite;
-    if (is_reachable != 0) ignore(cudaMemPoolSetAccess(pool, &access, 1));
+    void* data = nullptr;
+    check(cudaHostAlloc(&data, bytes, cudaHostAllocMapped), index, "pin host memory");
+    return {static_cast<std::byte*>(data), [this](std::byte* memory) {
+              const OnGpu on_owner(context);
+              ignore(cudaDeviceSynchronize());
+              ignore(cudaFreeHost(memory));
+            }};
+  }
+
+  // It fails if another library has enabled it, or the hardware cannot. Neither matters.
+  void enable_peer_access(Gpu& peer) override {
+    const OnGpu on_gpu(context);
+    ignore(cudaDeviceEnablePeerAccess(peer.id().index, 0));
   }
 
   const int index;
@@ -137,7 +141,6 @@ class CudaStream final : public Stream, public std::enable_shared_from_this<Cuda
     synchronize();
   }
 
-  // Between GPUs that have no peer access, cudaMemcpyAsync() fails on a pool's memory.
   void copy(Address to, Address from, int64_t bytes) override {
     if (bytes == 0) return;
     const OnGpu on_gpu(gpu_.context);
@@ -148,6 +151,7 @@ class CudaStream final : public Stream, public std::enable_shared_from_this<Cuda
   }
 
   void launch(const Kernel& kernel) override {
+    if (blocks_of(kernel) == 0) return;
     const OnGpu on_gpu(gpu_.context);
     check(launch_kernel(kernel, stream_), index_, "launch a kernel");
   }

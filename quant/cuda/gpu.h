@@ -40,6 +40,7 @@ class Stream {
   // `from` is host memory, which may be reused as soon as this returns.
   virtual void upload(std::byte* to, const std::byte* from, int64_t bytes) = 0;
   virtual void download(std::byte* to, const std::byte* from, int64_t bytes) = 0;
+  // Between two GPUs, peer_access.h applies.
   virtual void copy(Address to, Address from, int64_t bytes) = 0;
   virtual void launch(const Kernel& kernel) = 0;
 
@@ -68,9 +69,12 @@ class Gpu : public Device {
   // Waits for every stream.
   virtual void synchronize() = 0;
 
-  // Lets `peer` copy to and from this GPU's streams' memory directly, if the hardware can. Copies
-  // work without it, but go through the host.
-  virtual void share_with(Gpu& peer) = 0;
+  // Pinned host memory, which this GPU's kernels can write at the same address.
+  virtual Memory allocate_mapped(int64_t bytes) = 0;
+
+  // Lets this GPU copy to and from what `peer`'s allocate() returns directly, if the hardware can.
+  // Copies work without it, but go through the host.
+  virtual void enable_peer_access(Gpu& peer) = 0;
 };
 
 // 0 without CUDA in the build, a driver or a GPU.

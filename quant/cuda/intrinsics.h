@@ -3,7 +3,8 @@
 // A body is `run_block(kernel, block)`. It does its work in steps, `block.step([&](int thread)
 // {})`, with a barrier between one step and the next. Threads meet only there, through
 // `block.shared`; nothing relies on the lanes of a warp running together. Code outside a step runs
-// on every thread, and must neither write nor touch `block.shared`.
+// on every thread. It must not write, and may read `block.shared` only by `block.read(field)`,
+// which sees all that earlier steps wrote.
 
 #pragma once
 
@@ -33,12 +34,33 @@
 
 namespace shardwright::cuda {
 
-// Whoever runs bodies on the CPU defines this. It sees every access to the GPU's memory.
+// Whoever runs bodies on the CPU defines these. The first two see every access to the GPU's memory
+// and to the host's.
 void check_emulated_access(const void* address, size_t alignment);
+void check_emulated_host_access(const void* address);
+void start_emulated_copy(void* to, const void* from, size_t bytes);
+void finish_emulated_copies();
 
 // The shared memory of a kernel's block. A body that needs some specializes it.
 template <typename Kernel>
 struct Shared {};
+
+// What each thread of a block keeps from one step to the next. On the GPU that is its registers.
+template <typename T, int kThreads>
+class PerThread {
+ public:
+#ifdef __CUDA_ARCH__
+  SHARDWRIGHT_BODY T& operator[](int /*thread*/) { return values_[0]; }
+
+ private:
+  T values_[1];
+#else
+  SHARDWRIGHT_BODY T& operator[](int thread) { return values_[thread]; }
+
+ private:
+  T values_[kThreads];
+#endif
+};
 
 // Moved by one instruction.
 template <int kCount>
@@ -56,6 +78,8 @@ SHARDWRIGHT_BODY T load(const T* address) {
   } else if constexpr (std::is_same_v<T, Words<2>>) {
     const uint2 words = __ldg(reinterpret_cast<const uint2*>(address));
     return {words.x, words.y};
+  } else if constexpr (std::is_same_v<T, Words<1>>) {
+    return {__ldg(reinterpret_cast<const uint32_t*>(address))};
   } else {
     return __ldg(address);
   }
@@ -94,6 +118,41 @@ SHARDWRIGHT_BODY void store(T* address, const T& value) {
 template <typename T>
 SHARDWRIGHT_BODY void store_as(std::byte* address, const T& value) {
   store(reinterpret_cast<T*>(address), value);
+}
+
+// To memory of Gpu::allocate_mapped(). A plain store, since PCIe need not carry atomic ones.
+SHARDWRIGHT_BODY void store_on_host(uint32_t* address, uint32_t value) {
+#ifndef __CUDA_ARCH__
+  check_emulated_host_access(address);
+#endif
+  *static_cast<volatile uint32_t*>(address) = value;
+}
+
+// Starts to copy 4 or 16 bytes from the GPU's memory to shared memory, without a register to wait
+// on. They may be read once this thread has called finish_copies(), or by others in the next step.
+template <typename T>
+SHARDWRIGHT_BODY void start_copy(T* to, const std::byte* from) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 16);
+#ifdef __CUDA_ARCH__
+  const auto shared = static_cast<uint32_t>(__cvta_generic_to_shared(to));
+  const size_t global = __cvta_generic_to_global(from);
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared), "l"(global) : "memory");
+  }
+#else
+  check_emulated_access(from, sizeof(T));
+  start_emulated_copy(to, from, sizeof(T));
+#endif
+}
+
+SHARDWRIGHT_BODY void finish_copies() {
+#ifdef __CUDA_ARCH__
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#else
+  finish_emulated_copies();
+#endif
 }
 
 // Returns the old value.

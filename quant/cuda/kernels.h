@@ -1,6 +1,6 @@
-// Every kernel's arguments and grid. The *_body.h files hold their code, which nvcc compiles for
-// the GPU and the tests compile for the CPU. No value of a batch can make a kernel leave its
-// arrays.
+// The kernels' arguments and grids, apart from those of lookup_kernels.h. The *_body.h files hold
+// their code, which nvcc compiles for the GPU and the tests compile for the CPU. No value of a
+// batch can make a kernel leave its arrays.
 
 #pragma once
 
@@ -11,33 +11,27 @@
 
 #include "shardwright/core/arithmetic.h"
 #include "shardwright/core/row_format.h"
+#include "shardwright/quant/cuda/lookup_kernels.h"
 #include "shardwright/quant/cuda/operands.h"
 
 namespace shardwright::cuda {
-
-inline constexpr int kBlockThreads = 128;
 
 // Turns the bags' lengths or offsets, or both, into int64 offsets that never decrease and lie in
 // [0, ids], whatever the input. One launch sums each block's bags, and a second writes the offsets.
 struct ScanKernel {
   static constexpr int64_t kMostBlocks = 1024;
 
-  Indices lengths;
-  Indices offsets;
-  bool has_lengths = false;
-  bool has_offsets = false;
+  BagSizes sizes;
   bool only_sums = false;
-  int64_t bags = 0;
-  int64_t ids = 0;
   int64_t* block_sums = nullptr;  // [blocks()]
   int64_t* out = nullptr;         // [bags + 1]
-  Faults* faults = nullptr;       // If null, `ids` is only an upper bound.
+  Faults* faults = nullptr;       // If null, sizes.ids is only an upper bound.
 
   constexpr int64_t bags_per_thread() const {
-    return std::max<int64_t>(8, ceil_div(bags, kMostBlocks * kBlockThreads));
+    return std::max<int64_t>(8, ceil_div(sizes.bags, kMostBlocks * kBlockThreads));
   }
   constexpr int64_t blocks() const {
-    return std::max<int64_t>(1, ceil_div(bags, bags_per_thread() * kBlockThreads));
+    return std::max<int64_t>(1, ceil_div(sizes.bags, bags_per_thread() * kBlockThreads));
   }
 };
 
@@ -51,58 +45,6 @@ struct CheckInverseKernel {
   Faults* faults = nullptr;
 
   int64_t blocks() const { return ceil_div(keys * samples, kBlockThreads); }
-};
-
-// One shard. Rows start at multiples of 16 bytes, and are padded to one.
-struct ShardRows {
-  const std::byte* data = nullptr;
-  int64_t first_row = 0;
-  int64_t rows = 0;
-  int64_t id_count = 0;                  // Valid ids are below this.
-  const std::byte* remapping = nullptr;  // From id to row, int32 or int64. Null: ids are rows.
-  uint32_t stride_bytes = 0;
-  int32_t columns = 0;
-  DataType type = DataType::kInt8;
-  bool has_wide_remapping = false;
-};
-
-// How much of a row one thread reads. Sixteen bytes of INT2 would need 64 running sums, and every
-// type would pay for those registers.
-constexpr int chunk_bytes(DataType type) { return type == DataType::kInt2 ? 8 : 16; }
-
-// Bags to be looked up in one shard, by the formula of cpu/pool_rows.h. An id whose row lies in
-// another shard adds nothing.
-struct LookupTask {
-  ShardRows shard;
-  Indices ids;
-  const int64_t* offsets = nullptr;  // [bags + 1] into `ids`. Null: each id is a bag.
-  int64_t bags = 0;
-  Floats weights;              // Beside `ids`, unless its data is null. Or:
-  int64_t position_count = 0;  // If not 0, `weights` has this many, by position in the bag.
-  Indices bag_of_row;          // Unless its data is null, row r of `out` gets this bag.
-  Matrix out;
-  int64_t rows = 0;
-  int32_t output = kUnchecked;  // For Faults.
-  bool is_mean = false;
-  // For a sequence with no remapping, whose shards share `out`: write only the rows of this shard's
-  // ids, and if it is the first shard, the zeros of ids that have no row.
-  bool shares_out = false;
-
-  constexpr int64_t chunks() const {
-    return ceil_div(row_bytes(shard.type, shard.columns), chunk_bytes(shard.type));
-  }
-  int64_t threads() const { return rows * chunks(); }
-};
-
-struct LookupKernel {
-  TaskTable<LookupTask> table;
-  Faults* faults = nullptr;  // May be null if no task has an `output`.
-  // For a CUDA graph, which may outlive the shards. Unless the first is null, the kernel reads them
-  // only while the two are equal, and otherwise reports Faults::kStaleGraph.
-  const uint64_t* reloads = nullptr;
-  uint64_t reloads_at_capture = 0;
-
-  int64_t blocks() const { return table.blocks; }
 };
 
 // Which ids of some bags go to one shard.
@@ -235,8 +177,37 @@ struct QuantizeKernel {
   int64_t blocks() const { return ceil_div(rows, kRowsPerBlock); }
 };
 
-using Kernel = std::variant<ScanKernel, CheckInverseKernel, LookupKernel, CountKernel, PackKernel,
-                            AssembleKernel, ExpandKernel, CopyKernel, QuantizeKernel>;
+using Kernel = std::variant<ScanKernel, CheckInverseKernel, LookupKernel, PlainBagsKernel,
+                            OneIdBagsKernel, LongBagsKernel, SmallCallKernel, CountKernel,
+                            PackKernel, AssembleKernel, ExpandKernel, CopyKernel, QuantizeKernel>;
+
+inline int64_t blocks_of(const Kernel& kernel) {
+  return std::visit([](const auto& args) { return args.blocks(); }, kernel);
+}
+
+// Calls body(arguments) with the type that run_block() is compiled for. They refer to no memory of
+// the host, so a launch may keep them.
+template <typename Body>
+void visit_compiled(const Kernel& kernel, const Body& body) {
+  std::visit(
+      [&](const auto& args) {
+        if constexpr (requires { as_compiled(args, body); }) {
+          as_compiled(args, body);
+        } else {
+          body(args);
+        }
+      },
+      kernel);
+}
+
+template <typename Compiled>
+constexpr int threads_of() {
+  if constexpr (requires { Compiled::kThreads; }) {
+    return Compiled::kThreads;
+  } else {
+    return kBlockThreads;
+  }
+}
 
 // CUDA's limit on a grid's first dimension.
 inline constexpr int64_t kMostGridBlocks = (int64_t{1} << 31) - 1;

@@ -20,16 +20,26 @@ struct GpuBlock {
     body(static_cast<int>(threadIdx.x));
 #endif
   }
+
+  template <typename T>
+  SHARDWRIGHT_BODY T read(const T& field) {
+    step([](int /*thread*/) {});
+    return field;
+  }
 };
 
-// The most blocks of the lookup that a multiprocessor can hold without its registers spilling.
-constexpr int kResidentBlocks = 4;
+// How many blocks must fit a multiprocessor's 65,536 registers. The general lookup needs 128 a
+// thread, and every other kernel is held to 64.
+template <typename Args>
+constexpr int kResidentBlocks =
+    65'536 / (std::is_same_v<Args, LookupKernel> ? 128 : 64) / threads_of<Args>();
 
 template <typename Args>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
+__global__ void __launch_bounds__(threads_of<Args>(), kResidentBlocks<Args>)
     run(const __grid_constant__ Args args, const int64_t first_block) {
-  __shared__ Shared<Args> shared;
-  GpuBlock<Args> block{first_block + blockIdx.x, shared};
+  // Bytes, because shared memory cannot have the initializers that a LookupTask has.
+  __shared__ alignas(Shared<Args>) std::byte shared[sizeof(Shared<Args>)];
+  GpuBlock<Args> block{first_block + blockIdx.x, *reinterpret_cast<Shared<Args>*>(shared)};
   run_block(args, block);
 }
 
@@ -44,18 +54,19 @@ __global__ void copy_inline(const __grid_constant__ InlineBytes from, std::byte*
 
 // Unlike <<<>>>, this returns the launch's own error and not one that another library left behind.
 template <typename... Parameters>
-cudaError_t launch(void (*kernel)(Parameters...), int64_t blocks, cudaStream_t stream,
+cudaError_t launch(void (*kernel)(Parameters...), int64_t blocks, int threads, cudaStream_t stream,
                    const std::type_identity_t<Parameters>&... arguments) {
   void* addresses[] = {const_cast<Parameters*>(&arguments)...};
   return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), static_cast<unsigned>(blocks),
-                          kBlockThreads, addresses, 0, stream);
+                          threads, addresses, 0, stream);
 }
 
 template <typename Args>
 cudaError_t launch_grids(const Args& args, cudaStream_t stream) {
   cudaError_t status = cudaSuccess;
   for_each_grid(args.blocks(), kMostGridBlocks, [&](int64_t first, int64_t blocks) {
-    if (status == cudaSuccess) status = launch(run<Args>, blocks, stream, args, first);
+    if (status == cudaSuccess)
+      status = launch(run<Args>, blocks, threads_of<Args>(), stream, args, first);
   });
   return status;
 }
@@ -63,14 +74,16 @@ cudaError_t launch_grids(const Args& args, cudaStream_t stream) {
 }  // namespace
 
 cudaError_t launch_kernel(const Kernel& kernel, cudaStream_t stream) {
-  return std::visit([stream](const auto& args) { return launch_grids(args, stream); }, kernel);
+  cudaError_t status = cudaSuccess;
+  visit_compiled(kernel, [&](const auto& args) { status = launch_grids(args, stream); });
+  return status;
 }
 
 cudaError_t launch_inline_copy(std::byte* to, const std::byte* from, int64_t bytes,
                                cudaStream_t stream) {
   InlineBytes argument{};
   std::memcpy(argument.data, from, bytes);
-  return launch(copy_inline, ceil_div(bytes, kBlockThreads), stream, argument, to,
+  return launch(copy_inline, ceil_div(bytes, kBlockThreads), kBlockThreads, stream, argument, to,
                 static_cast<int>(bytes));
 }
 

@@ -1,7 +1,8 @@
-// The lookup kernel. A thread owns one 16-byte chunk of the stored row, for one bag: it reads that
-// chunk of each of the bag's rows, keeps the chunk's sums in registers, and writes them to their
-// final columns. Threads are dealt out chunk by chunk and then bag by bag, with no regard to warps,
-// so no lane idles at any width. At INT8 and dim 28 a row is two chunks, and a warp has 16 bags:
+// The general lookup kernel, which takes any task. A thread owns one 16-byte chunk of the stored
+// row, for one bag: it reads that chunk of each of the bag's rows, keeps the chunk's sums in
+// registers, and writes them to their final columns. Threads are dealt out chunk by chunk and then
+// bag by bag, with no regard to warps, so no lane idles at any width. At INT8 and dim 28 a row is
+// two chunks, and a warp has 16 bags:
 //
 //   thread    0                          1                   2                          3
 //   bag       0                          0                   1                          1
@@ -13,86 +14,19 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
-#include "shardwright/quant/cuda/operand_access.h"
+#include "shardwright/quant/cuda/column_sums.h"
+#include "shardwright/quant/cuda/lookup_steps.h"
 
 namespace shardwright::cuda {
 
 // A thread asks for this many rows before it waits for the first.
 inline constexpr int kRowsInFlight = 4;
 
-// One chunk's running sums.
 template <DataType kType>
-class ChunkSums {
- public:
-  static constexpr int kBits = bits_per_value(kType);
-  static constexpr int kBytes = chunk_bytes(kType);
-  static constexpr int kColumns = kBytes * 8 / kBits;
-  // Chunk 0 takes the scale and bias for this many codes. Their sums are never stored.
-  static constexpr int kHeaderColumns = header_bytes(kType) * 8 / kBits;
-
-  struct Row {
-    Words<kBytes / 4> codes;
-    uint32_t header;
-  };
-
-  SHARDWRIGHT_BODY static Row fetch(const std::byte* row, int chunk) {
-    return {load_as<Words<kBytes / 4>>(row + int64_t{chunk} * kBytes),
-            kHeaderColumns > 0 ? load_as<uint32_t>(row) : 0};
-  }
-
-  SHARDWRIGHT_BODY void add(const Row& row, float weight) {
-    float scale = weight;
-    if constexpr (kHeaderColumns > 0) {
-      scale *= widen_fp16(row.header);
-      biases_ += weight * widen_fp16(row.header >> 16);
-    }
-    SHARDWRIGHT_UNROLLED
-    for (int c = 0; c < kColumns; ++c) {
-      sums_[c] = fmaf(decode(row.codes.word[c * kBits / 32], c * kBits % 32), scale, sums_[c]);
-    }
-  }
-
-  // Divides by `length`, unless that is 0.
-  SHARDWRIGHT_BODY void write(const LookupTask& task, int64_t row, int chunk, float length) const {
-    const Matrix out = task.out;
-    const int columns = task.shard.columns;
-    SHARDWRIGHT_UNROLLED
-    for (int c = 0; c < kColumns; c += 4) {
-      const int column = chunk * kColumns - kHeaderColumns + c;
-      if (column < 0 || column >= columns) continue;
-      Quad quad;
-      SHARDWRIGHT_UNROLLED
-      for (int i = 0; i < 4; ++i) quad.value[i] = sums_[c + i] + biases_;
-      divide_for_mean(quad, length);
-      store_quad(out, row, column, columns, quad);
-    }
-  }
-
- private:
-  // Converting an integer to a float runs at a fraction of the arithmetic rate. So the code is left
-  // where it is in the mantissa of a power of two, chosen so that the code's lowest bit is worth 1,
-  // and the power is subtracted. That is exact.
-  SHARDWRIGHT_BODY static float decode(uint32_t word, int shift) {
-    if constexpr (kType == DataType::kFp32) {
-      return std::bit_cast<float>(word);
-    } else if constexpr (kType == DataType::kFp16) {
-      return widen_fp16(word >> shift);
-    } else {
-      const uint32_t half = shift < 16 ? word : word >> 16;
-      const uint32_t power = static_cast<uint32_t>(127 + 23 - shift % 16) << 23;
-      const uint32_t mask = ((1U << kBits) - 1) << shift % 16;
-      return std::bit_cast<float>(mask_and_set(half, mask, power)) - std::bit_cast<float>(power);
-    }
-  }
-
-  float sums_[kColumns] = {};
-  float biases_ = 0;
-};
+using ChunkSums = ColumnSums<kType, general_chunk_columns(kType), /*kIsWeighted=*/true>;
 
 // Turns ids into the rows of a pruned table.
 template <int kCount>
@@ -172,7 +106,7 @@ SHARDWRIGHT_BODY bool pool_chunk(const LookupTask& task, int64_t begin, int64_t 
       // Unsigned, so that one comparison turns away -1, bad ids and other shards' rows.
       const uint64_t row = static_cast<uint64_t>(rows[k]) - shard.first_row;
       is_here[k] = row < static_cast<uint64_t>(shard.rows);
-      if (is_here[k]) stored[k] = Sums::fetch(shard.data + row * shard.stride_bytes, chunk);
+      if (is_here[k]) stored[k] = Sums::fetch_chunk(shard.data + row * shard.stride_bytes, chunk);
       weight[k] = is_weighted && k < count ? load(weights.data + k * weights.step) : 1.0F;
     }
     if (is_weighted) weights.data += kRowsInFlight * weights.step;
@@ -187,18 +121,10 @@ SHARDWRIGHT_BODY bool pool_chunk(const LookupTask& task, int64_t begin, int64_t 
   return has_bad_id;
 }
 
-SHARDWRIGHT_BODY void report_bad_ids(const LookupTask& task, int64_t bag, Faults* faults) {
-  SHARDWRIGHT_ROLLED
-  for (int64_t i = load(task.offsets + bag); i < load(task.offsets + bag + 1); ++i) {
-    const int64_t id = load_index(task.ids, i);
-    if (is_bad_id(id, task.shard.id_count)) report_bad_id(faults, task.output, bag, id);
-  }
-}
-
 template <DataType kType>
 SHARDWRIGHT_BODY void look_up_chunk(const LookupTask& task, int64_t thread, Faults* faults) {
   using Sums = ChunkSums<kType>;
-  const int chunks = (task.shard.columns + Sums::kHeaderColumns - 1) / Sums::kColumns + 1;
+  const int chunks = chunks_of(kType, task.shard.columns, Sums::kColumns);
   const int64_t row = thread / chunks;
   const auto chunk = static_cast<int>(thread - row * chunks);
   if (row >= task.rows) return;
@@ -207,8 +133,8 @@ SHARDWRIGHT_BODY void look_up_chunk(const LookupTask& task, int64_t thread, Faul
   int64_t begin = 0;
   int64_t end = 0;
   if (is_below(bag, task.bags)) {
-    begin = task.offsets == nullptr ? bag : load(task.offsets + bag);
-    end = task.offsets == nullptr ? bag + 1 : load(task.offsets + bag + 1);
+    begin = first_id_of(task.offsets, bag);
+    end = first_id_of(task.offsets, bag + 1);
   }
   if (task.shares_out) {
     const int64_t id = load_index(task.ids, bag);
@@ -218,34 +144,29 @@ SHARDWRIGHT_BODY void look_up_chunk(const LookupTask& task, int64_t thread, Faul
   const bool checks = chunk == 0 && task.output != kUnchecked;
   if (task.position_count > 0 && end - begin > task.position_count) {
     end = begin + task.position_count;
-    if (checks) atomic_or(&faults->malformed, Faults::kLongBag);
+    if (checks) report_malformed(faults, Faults::kLongBag);
   }
 
   Sums sums;
   const bool has_bad_id = pool_chunk(task, begin, end - begin, chunk, sums);
-  sums.write(task, row, chunk, task.is_mean ? static_cast<float>(end - begin) : 0);
+  const float divisor = task.is_mean ? static_cast<float>(end - begin) : 0;
+  const Matrix out = task.out;
+  const int columns = task.shard.columns;
+  SHARDWRIGHT_UNROLLED
+  for (int c = 0; c < Sums::kColumns; c += 4) {
+    const int column = Sums::first_column_of(chunk) + c;
+    if (is_below(column, columns)) store_quad(out, row, column, columns, sums.quad(c, divisor));
+  }
   if (has_bad_id && checks) report_bad_ids(task, bag, faults);
 }
 
 template <typename Block>
 SHARDWRIGHT_BODY void run_block(const LookupKernel& kernel, Block& block) {
+  if (refuses_stale_graph(kernel.guard, kernel.faults, block)) return;
   run_task(kernel.table, block, [&](const LookupTask& task, int64_t thread) {
-    if (kernel.reloads != nullptr && load(kernel.reloads) != kernel.reloads_at_capture) {
-      if (thread == 0) atomic_or(&kernel.faults->malformed, Faults::kStaleGraph);
-      return;
-    }
-    switch (task.shard.type) {
-      case DataType::kInt8:
-        return look_up_chunk<DataType::kInt8>(task, thread, kernel.faults);
-      case DataType::kInt4:
-        return look_up_chunk<DataType::kInt4>(task, thread, kernel.faults);
-      case DataType::kInt2:
-        return look_up_chunk<DataType::kInt2>(task, thread, kernel.faults);
-      case DataType::kFp16:
-        return look_up_chunk<DataType::kFp16>(task, thread, kernel.faults);
-      case DataType::kFp32:
-        return look_up_chunk<DataType::kFp32>(task, thread, kernel.faults);
-    }
+    with_type(task.shard.type, [&](auto type) {
+      look_up_chunk<decltype(type)::value>(task, thread, kernel.faults);
+    });
   });
 }
 

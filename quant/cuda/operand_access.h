@@ -27,23 +27,50 @@ SHARDWRIGHT_BODY bool is_bad_id(int64_t id, int64_t id_count) {
   return static_cast<uint64_t>(id) + 1 > static_cast<uint64_t>(id_count);
 }
 
-// The last of `count` ascending values that is at most `value`. The first must be.
-SHARDWRIGHT_BODY int64_t find_last_up_to(const int64_t* values, int64_t count, int64_t value) {
+// The last index below `count` for which holds(index). It must hold for 0, and for none after the
+// first for which it does not.
+template <typename Holds>
+SHARDWRIGHT_BODY int64_t find_last(int64_t count, const Holds& holds) {
   int64_t first = 0;
   for (; count > 1; count -= count >> 1) {
-    if (load(values + first + (count >> 1)) <= value) first += count >> 1;
+    if (holds(first + (count >> 1))) first += count >> 1;
   }
   return first;
+}
+
+// The last of `count` ascending values that is at most `value`. The first must be.
+SHARDWRIGHT_BODY int64_t find_last_up_to(const int64_t* values, int64_t count, int64_t value) {
+  return find_last(count, [&](int64_t i) { return load(values + i) <= value; });
+}
+
+// A block's task, and its number among that task's blocks.
+template <typename Task>
+struct TaskBlock {
+  const Task& task;
+  int64_t number;
+};
+
+template <typename Task>
+SHARDWRIGHT_BODY TaskBlock<Task> find_task(const TaskTable<Task>& table, int64_t block) {
+  const int64_t index = find_last_up_to(table.first_blocks, table.count, block);
+  return {in_global_memory(table.tasks + index), block - load(table.first_blocks + index)};
 }
 
 // Calls body(task, thread), with the task's threads numbered from 0. Its last block may have spare
 // threads, which the body must turn away.
 template <typename Task, typename Block, typename Body>
 SHARDWRIGHT_BODY void run_task(const TaskTable<Task>& table, Block& block, const Body& body) {
-  const int64_t index = find_last_up_to(table.first_blocks, table.count, block.index);
-  const int64_t first_thread = (block.index - load(table.first_blocks + index)) * kBlockThreads;
-  block.step(
-      [&](int thread) { body(in_global_memory(table.tasks + index), first_thread + thread); });
+  const TaskBlock<Task> own = find_task(table, block.index);
+  block.step([&](int thread) { body(own.task, own.number * kBlockThreads + thread); });
+}
+
+SHARDWRIGHT_BODY void tell_host(Faults* faults) {
+  if (uint32_t* raised = in_global_memory(faults).raised) store_on_host(raised, 1);
+}
+
+SHARDWRIGHT_BODY void report_malformed(Faults* faults, uint32_t how) {
+  atomic_or(&faults->malformed, how);
+  tell_host(faults);
 }
 
 SHARDWRIGHT_BODY void report_bad_id(Faults* faults, int32_t output, int64_t bag, int64_t id) {
@@ -51,7 +78,38 @@ SHARDWRIGHT_BODY void report_bad_id(Faults* faults, int32_t output, int64_t bag,
   store(&faults->id, id);
   store(&faults->bag, bag);
   store(&faults->output, output);
+  tell_host(faults);
 }
+
+// Every length and sum stops at one more than the ids, which shows the fault and cannot overflow.
+class CappedSums {
+ public:
+  SHARDWRIGHT_BODY explicit CappedSums(const BagSizes& sizes) : sizes_(sizes) {}
+
+  SHARDWRIGHT_BODY int64_t add(int64_t a, int64_t b) const { return std::min(a + b, cap()); }
+
+  SHARDWRIGHT_BODY int64_t add_all(int64_t sum, const int64_t* values, int count) const {
+    for (int i = 0; i < count; ++i) sum = add(sum, values[i]);
+    return sum;
+  }
+
+  SHARDWRIGHT_BODY int64_t length_of(int64_t bag) const {
+    const int64_t length =
+        sizes_.has_lengths ? load_index(sizes_.lengths, bag) : step_between_offsets(bag);
+    return is_below(length, cap()) ? length : cap();
+  }
+
+  // Unsigned, so that unchecked offsets wrap and do not overflow.
+  SHARDWRIGHT_BODY int64_t step_between_offsets(int64_t bag) const {
+    return static_cast<int64_t>(static_cast<uint64_t>(load_index(sizes_.offsets, bag + 1)) -
+                                static_cast<uint64_t>(load_index(sizes_.offsets, bag)));
+  }
+
+ private:
+  SHARDWRIGHT_BODY int64_t cap() const { return sizes_.ids + 1; }
+
+  const BagSizes& sizes_;
+};
 
 SHARDWRIGHT_BODY float widen(ScalarType type, uint32_t bits) {
   return type == ScalarType::kFloat16 ? widen_fp16(bits) : std::bit_cast<float>(bits << 16);
@@ -72,7 +130,7 @@ SHARDWRIGHT_BODY float load_value(const Matrix& matrix, int64_t row, int64_t col
 }
 
 // Four columns of a row, from a multiple of 4. A row's last may have fewer.
-struct Quad {
+struct alignas(16) Quad {
   float value[4];
 };
 

@@ -10,6 +10,9 @@
 
 namespace shardwright::cuda {
 
+// Of every kernel that does not say otherwise.
+inline constexpr int kBlockThreads = 128;
+
 // An int32 or int64 vector with any stride.
 struct Indices {
   const std::byte* data = nullptr;
@@ -62,6 +65,26 @@ struct Faults {
   int64_t bag = 0;
   int32_t output = 0;
   uint32_t malformed = 0;  // The bits above.
+  // Unless null, a word of Gpu::allocate_mapped() that is set to 1 at any fault. While it is 0, the
+  // host need not download the rest.
+  uint32_t* raised = nullptr;
+};
+
+// For a CUDA graph, which may outlive the shards. Unless `reloads` is null, a kernel reads them
+// only while the two counts are equal, and otherwise reports Faults::kStaleGraph.
+struct ReloadGuard {
+  const uint64_t* reloads = nullptr;
+  uint64_t reloads_at_capture = 0;
+};
+
+// Where a batch's bags end, as its caller states it: by lengths, by offsets, or by both.
+struct BagSizes {
+  Indices lengths;
+  Indices offsets;
+  bool has_lengths = false;
+  bool has_offsets = false;
+  int64_t bags = 0;
+  int64_t ids = 0;
 };
 
 // The `output` of a task that leaves it to another to report bad ids.

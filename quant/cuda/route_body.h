@@ -29,7 +29,7 @@ SHARDWRIGHT_BODY void run_block(const CountKernel& kernel, Block& block) {
     const int64_t end = load(selection.offsets + bag + 1);
     const int32_t output = task.output;
     if (output != kUnchecked && end - begin > task.longest_bag) {
-      atomic_or(&kernel.faults->malformed, Faults::kLongBag);
+      report_malformed(kernel.faults, Faults::kLongBag);
     }
     const bool digests = kernel.digest != nullptr && task.counts != nullptr;
     int64_t count = 0;

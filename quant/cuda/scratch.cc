@@ -6,10 +6,11 @@ namespace shardwright::cuda {
 
 std::byte* Scratch::bytes(int64_t count) {
   const int64_t granule = stream_.gpu().granule_bytes();
-  if (count >= granule) return blocks_.emplace_back(stream_.allocate(count)).get();
+  if (count >= granule) return keep(stream_.allocate(count));
   count = round_up(std::max<int64_t>(count, 1), 16);
   if (count > std::ssize(unused_)) {
-    unused_ = {blocks_.emplace_back(stream_.allocate(granule)).get(), static_cast<size_t>(granule)};
+    const int64_t bytes = std::max(granule, count);
+    unused_ = {keep(stream_.allocate(bytes)), static_cast<size_t>(bytes)};
   }
   std::byte* piece = unused_.data();
   unused_ = unused_.subspan(count);
@@ -23,17 +24,8 @@ MutableTensorView Scratch::matrix(ScalarType type, int64_t rows, int64_t columns
   return view;
 }
 
-std::byte* Scratch::upload_joined(std::span<const std::byte> first,
-                                  std::span<const std::byte> second) {
-  std::vector<std::byte> joined(first.size() + second.size());
-  std::ranges::copy(second, std::ranges::copy(first, joined.begin()).out);
-  std::byte* copy = bytes(std::ssize(joined));
-  stream_.upload(copy, joined.data(), std::ssize(joined));
-  return copy;
-}
-
 const int64_t* scan(ScanKernel kernel, Scratch& scratch) {
-  kernel.out = scratch.array<int64_t>(kernel.bags + 1);
+  kernel.out = scratch.array<int64_t>(kernel.sizes.bags + 1);
   if (kernel.blocks() > 1) {
     kernel.block_sums = scratch.array<int64_t>(kernel.blocks());
     ScanKernel first_pass = kernel;

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -29,12 +30,16 @@ class Scratch {
   }
   MutableTensorView matrix(ScalarType type, int64_t rows, int64_t columns);
 
+  // Holds other memory for as long as its own.
+  std::byte* keep(Memory memory) { return blocks_.emplace_back(std::move(memory)).get(); }
+
   template <typename T>
   T* upload(const std::vector<T>& values) {
-    return reinterpret_cast<T*>(upload_joined(std::as_bytes(std::span(values)), {}));
+    T* copy = array<T>(std::ssize(values));
+    const std::span<const std::byte> from = std::as_bytes(std::span(values));
+    stream_.upload(reinterpret_cast<std::byte*>(copy), from.data(), std::ssize(from));
+    return copy;
   }
-  // One after the other, in one copy.
-  std::byte* upload_joined(std::span<const std::byte> first, std::span<const std::byte> second);
 
  private:
   Stream& stream_;
@@ -47,19 +52,38 @@ template <typename Task>
 class TaskList {
  public:
   // Ignores a task that has nothing to do.
-  void add(const Task& task) {
-    if (task.threads() == 0) return;
+  void add(const Task& task, int64_t blocks) {
+    if (blocks == 0) return;
     tasks_.push_back(task);
     first_blocks_.push_back(blocks_);
-    blocks_ += ceil_div(task.threads(), kBlockThreads);
+    blocks_ += blocks;
   }
+  void add(const Task& task) { add(task, ceil_div(task.threads(), kBlockThreads)); }
 
   TaskTable<Task> upload(Scratch& scratch) const {
-    if (tasks_.empty()) return {};
-    const auto* first_blocks = reinterpret_cast<const int64_t*>(scratch.upload_joined(
-        std::as_bytes(std::span(first_blocks_)), std::as_bytes(std::span(tasks_))));
-    return {first_blocks, reinterpret_cast<const Task*>(first_blocks + tasks_.size()),
-            std::ssize(tasks_), blocks_};
+    return upload_all(std::span<const TaskList, 1>(this, 1), scratch).front();
+  }
+
+  // In one copy.
+  template <size_t kCount>
+  static std::array<TaskTable<Task>, kCount> upload_all(std::span<const TaskList, kCount> lists,
+                                                        Scratch& scratch) {
+    std::vector<std::byte> joined;
+    for (const TaskList& list : lists) {
+      for (const auto part :
+           {as_bytes(std::span(list.first_blocks_)), as_bytes(std::span(list.tasks_))}) {
+        joined.insert(joined.end(), part.begin(), part.end());
+      }
+    }
+    std::array<TaskTable<Task>, kCount> tables;
+    if (joined.empty()) return tables;
+    const auto* next = reinterpret_cast<const int64_t*>(scratch.upload(joined));
+    for (size_t i = 0; i < kCount; ++i) {
+      const int64_t count = std::ssize(lists[i].tasks_);
+      tables[i] = {next, reinterpret_cast<const Task*>(next + count), count, lists[i].blocks_};
+      next = reinterpret_cast<const int64_t*>(tables[i].tasks + count);
+    }
+    return tables;
   }
 
  private:

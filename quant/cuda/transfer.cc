@@ -68,7 +68,7 @@ Tensor allocate_matrix(ScalarType type, int64_t rows, int64_t columns, Stream& s
 void copy_anywhere(const TensorView& from, const MutableTensorView& to) {
   if (is_on_host(from) && is_on_host(to)) return copy_elements(from, to);
   const std::shared_ptr<Stream> stream =
-      open_gpu((is_on_host(from) ? to.device : from.device).index).stream();
+      open_gpu((is_on_host(from) ? to.device : from.device).index).new_stream();
   if (!is_on_host(from) && !is_on_host(to) && from.device != to.device) {
     return copy_anywhere(copy_to_host(from, *stream).view, to);
   }

@@ -29,7 +29,8 @@ std::vector<T> download(const T* values, int64_t count, Stream& stream) {
 // Contiguous and uninitialized, in the stream's memory.
 Tensor allocate_matrix(ScalarType type, int64_t rows, int64_t columns, Stream& stream);
 
-// As copy_elements(), but either view may be on a GPU. It uses the default stream, and waits.
+// As copy_elements(), but either view may be on a GPU, where no work may be pending on it. It waits
+// for a stream of its own, so that no request queues behind a load.
 void copy_anywhere(const TensorView& from, const MutableTensorView& to);
 
 }  // namespace shardwright::cuda

@@ -46,15 +46,33 @@ void check_capture(const GpuSchedule& schedule, const Batch& batch) {
 
 }  // namespace
 
-GpuBatch::GpuBatch(const GpuSchedule& schedule, const Batch& batch, cuda::Stream& stream)
-    : batch_(batch), stream_(stream), bound_(schedule.base) {
+GpuBatch::GpuBatch(const GpuSchedule& schedule, const Batch& batch, BoundBatch& bound,
+                   cuda::Stream& stream)
+    : batch_(batch), stream_(stream), bound_(bound) {
   if (stream.is_capturing()) check_capture(schedule, batch);
   bound_.bind_outline(batch);
   if (schedule.has_sequence ||
       !(is_on_gpu(batch.lengths) || is_on_gpu(batch.offsets) || is_on_gpu(batch.inverse_indices))) {
     fetched_ = fetch(batch, false, stream);
     bound_.bind(fetched_);
+    return;
   }
+  double bags = 0;
+  double stated_ids = 0;
+  for (const OutputUse& output : schedule.outputs) {
+    const auto own = static_cast<double>(bound_.range_of(output.feature).bags);
+    bags += own;
+    stated_ids += own * output.stated_ids_per_bag;
+  }
+  if (stated_ids == 0) return;
+  ids_per_stated_id_ =
+      static_cast<double>(id_count()) / static_cast<double>(bag_count()) * bags / stated_ids;
+}
+
+double GpuBatch::ids_per_bag(const OutputUse& output) const {
+  if (!is_measured()) return output.stated_ids_per_bag * ids_per_stated_id_;
+  const KeyRange& range = bound_.range_of(output.feature);
+  return static_cast<double>(range.ids) / static_cast<double>(std::max<int64_t>(range.bags, 1));
 }
 
 TensorView GpuBatch::on_gpu(const TensorView& view) {
@@ -64,21 +82,20 @@ TensorView GpuBatch::on_gpu(const TensorView& view) {
   return copy.view;
 }
 
-void GpuBatch::stage(cuda::Scratch& scratch, cuda::Faults* faults) {
+void GpuBatch::copy_to_gpu(cuda::Faults* faults) {
   faults_ = faults;
   ids_ = on_gpu(batch_.values);
   if (batch_.weights) weights_ = cuda::Floats::of(on_gpu(*batch_.weights));
+  sizes_ = {.has_lengths = batch_.lengths.has_value(),
+            .has_offsets = batch_.offsets.has_value(),
+            .bags = bag_count(),
+            .ids = id_count()};
+  if (batch_.lengths) sizes_.lengths = cuda::Indices::of(on_gpu(*batch_.lengths));
+  if (batch_.offsets) sizes_.offsets = cuda::Indices::of(on_gpu(*batch_.offsets));
+}
 
-  cuda::ScanKernel scan{
-      .has_lengths = batch_.lengths.has_value(),
-      .has_offsets = batch_.offsets.has_value(),
-      .bags = batch_.lengths ? batch_.lengths->rows() : batch_.offsets->rows() - 1,
-      .ids = id_count(),
-      .faults = faults};
-  if (batch_.lengths) scan.lengths = cuda::Indices::of(on_gpu(*batch_.lengths));
-  if (batch_.offsets) scan.offsets = cuda::Indices::of(on_gpu(*batch_.offsets));
-  offsets_ = cuda::scan(scan, scratch);
-
+void GpuBatch::scan(cuda::Scratch& scratch) {
+  offsets_ = cuda::scan({.sizes = sizes_, .faults = faults_}, scratch);
   if (batch_.inverse_indices) inverse_indices_ = on_gpu(*batch_.inverse_indices);
   if (is_on_gpu(batch_.inverse_indices)) check_inverse_indices(scratch);
 }

@@ -18,19 +18,28 @@ namespace shardwright {
 // For one call. Its arguments must outlive it.
 class GpuBatch {
  public:
-  // Binds the batch. The size of a sequence output depends on the lengths, so if there is one this
-  // waits for the stream to fetch them.
-  GpuBatch(const GpuSchedule& schedule, const Batch& batch, cuda::Stream& stream);
+  // Binds the batch to `bound`, which is of the same schedule. The size of a sequence output
+  // depends on the lengths, so if there is one this waits for the stream to fetch them.
+  GpuBatch(const GpuSchedule& schedule, const Batch& batch, BoundBatch& bound,
+           cuda::Stream& stream);
 
   // Each key's ids are known only if the schedule has a sequence.
   const BoundBatch& bound() const { return bound_; }
 
-  // Queues the copies from the host, and the kernels that check the shape. Only then are the rest
-  // of use.
-  void stage(cuda::Scratch& scratch, cuda::Faults* faults);
+  int64_t bag_count() const {
+    return batch_.lengths ? batch_.lengths->rows() : batch_.offsets->rows() - 1;
+  }
+  int64_t id_count() const { return batch_.values.rows(); }
+  // Exact if is_measured(). Otherwise the config's pooling factor, scaled to the batch's mean.
+  double ids_per_bag(const OutputUse& output) const;
+
+  // Queues the copies from the host. Only then are the rest of use.
+  void copy_to_gpu(cuda::Faults* faults);
+  // Queues the kernels that check the shape. offsets_of() and bag_of_sample() need that too.
+  void scan(cuda::Scratch& scratch);
 
   cuda::Faults* faults() const { return faults_; }
-  int64_t id_count() const { return batch_.values.rows(); }
+  const cuda::BagSizes& sizes() const { return sizes_; }
   cuda::Indices ids(int64_t first = 0) const;
   cuda::Floats weights() const { return weights_; }
   // Into ids(), from one of the feature's bags.
@@ -54,13 +63,15 @@ class GpuBatch {
   const Batch& batch_;
   cuda::Stream& stream_;
   Batch fetched_;
-  BoundBatch bound_;
+  BoundBatch& bound_;
+  double ids_per_stated_id_ = 1;
   std::vector<Memory> copies_;
 
   cuda::Faults* faults_ = nullptr;
   TensorView ids_;
   TensorView inverse_indices_;
   cuda::Floats weights_;
+  cuda::BagSizes sizes_;
   const int64_t* offsets_ = nullptr;
 };
 

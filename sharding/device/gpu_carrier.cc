@@ -43,9 +43,11 @@ GpuCarrier::GpuCarrier(const CarrierSetup& setup)
 void GpuCarrier::ask(GpuRequest& request, const GpuBatch& batch, cuda::Scratch& home) {
   request_ = &request;
   home_ = &home;
-  shipments_.emplace(
-      request.routes(), [&](int rank) { return setup_.quotas[rank]; },
-      setup_.same_batch ? 0 : kLabelBytes, batch, home);
+  shipments_.emplace(request.routes(),
+                     ShipmentRules{.room_on = [&](int rank) { return setup_.quotas[rank]; },
+                                   .allocate = [&](int64_t bytes) { return home.bytes(bytes); },
+                                   .label_bytes = setup_.same_batch ? 0 : kLabelBytes},
+                     batch, home);
   for (const Shipment& shipment : shipments_->all()) {
     by_rank_[shipment.rank].push_back(&shipment);
     if (!setup_.same_batch) label(shipment);
@@ -129,7 +131,7 @@ std::vector<Bytes> GpuCarrier::answer(std::span<const Load> heard,
   const std::vector<Label> labels = read_labels(heard, questions, scratch);
   std::span<const Label> left = labels;
   std::vector<Bytes> answers(heard.size());
-  cuda::TaskList<cuda::LookupTask> tasks;
+  cuda::Lookups lookups;
   for (size_t rank = 0; rank < heard.size(); ++rank) {
     if (heard[rank].questions == 0) continue;
     const int64_t skew = left.front().reply_at;
@@ -137,12 +139,12 @@ std::vector<Bytes> GpuCarrier::answer(std::span<const Load> heard,
     answers[rank] = {replies + skew, static_cast<size_t>(heard[rank].answer_bytes)};
     for (const Label& label : left.first(heard[rank].questions)) {
       const ShardUse shard(*setup_.weights, label.key);
-      tasks.add(GpuMessage{&shard, label.bags, label.ids}.lookup(
-          questions[rank].data() + label.message_at, replies + label.reply_at));
+      GpuMessage{&shard, label.bags, label.ids}.add_lookup(
+          questions[rank].data() + label.message_at, replies + label.reply_at, lookups);
     }
     left = left.subspan(heard[rank].questions);
   }
-  scratch.stream().launch(cuda::LookupKernel{tasks.upload(scratch)});
+  lookups.launch(scratch);
   scratch.stream().synchronize();
   return answers;
 }
@@ -151,11 +153,11 @@ std::vector<Bytes> GpuCarrier::answer(std::span<const Load> heard,
 void GpuCarrier::share_answers(Round& round) {
   const Shipment* own = current(setup_.rank);
   without_fail(round, "outputs", [&] {
-    cuda::TaskList<cuda::LookupTask> tasks;
+    cuda::Lookups lookups;
     for (const GpuParcel& parcel : own == nullptr ? std::span<const GpuParcel>() : own->parcels) {
-      tasks.add(parcel.lookup(parcel.message, parcel.reply()));
+      parcel.add_lookup(parcel.message, parcel.reply(), lookups);
     }
-    home_->stream().launch(cuda::LookupKernel{tasks.upload(*home_)});
+    lookups.launch(*home_);
     home_->stream().synchronize();
   });
   std::vector<Bytes> send(by_rank_.size());

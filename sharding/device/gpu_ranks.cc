@@ -39,10 +39,36 @@ GpuRank::GpuRank(int rank_number, cuda::Gpu& rank_gpu, int64_t planned_buffer_by
       gpu(rank_gpu),
       stream(gpu.new_stream()),
       buffer_bytes(std::max(planned_buffer_bytes, gpu.granule_bytes())),
+      asking_buffers(gpu),
+      fault_records(*stream),
       deferred_faults(gpu.allocate(sizeof(cuda::Faults))),
       reloads_on_gpu(gpu.allocate(sizeof(reloads))) {
   clear_deferred_faults();
   set_reloads(0);
+}
+
+cuda::ReloadGuard GpuRank::guard_for(bool is_captured) const {
+  if (!is_captured) return {};
+  return {reinterpret_cast<const uint64_t*>(reloads_on_gpu.get()), reloads};
+}
+
+const ResidentTasks& GpuRank::resident_tasks(const ResidentWeights& weights) {
+  const std::lock_guard lock(turn);
+  if (!resident_tasks_) resident_tasks_.emplace(weights, number, *stream);
+  return *resident_tasks_;
+}
+
+// Only a single bag that is larger than the planned buffers makes it grow.
+std::byte* GpuRank::answering_buffer(int64_t bytes) {
+  constexpr int64_t kAlignmentBytes = 32;  // Of the shipment's two blocks.
+  if (bytes > answering_bytes_) {
+    const int64_t size = std::max(bytes, buffer_bytes + kAlignmentBytes);
+    answering_bytes_ = 0;
+    answering_buffer_.reset();
+    answering_buffer_ = gpu.allocate(size);
+    answering_bytes_ = size;
+  }
+  return answering_buffer_.get();
 }
 
 void GpuRank::set_reloads(uint64_t count) {
@@ -61,11 +87,11 @@ void GpuRank::clear_deferred_faults() {
 GpuRanks::GpuRanks(std::span<const Footprint> footprints, const GpuOptions& options,
                    std::optional<int> only_rank) {
   const auto world_size = static_cast<int>(footprints.size());
-  if (const int gpus = cuda::gpu_count();
-      options.indices.empty() && gpus > 0 && gpus < world_size) {
+  if (const int count = cuda::gpu_count();
+      options.indices.empty() && count > 0 && count < world_size) {
     fail(ErrorKind::kUnavailable,
          "the plan has {}, but this process sees {}; ranks can share one if you name their GPUs",
-         counted(world_size, "rank"), counted(gpus, "GPU"));
+         counted(world_size, "rank"), counted(count, "GPU"));
   }
   std::map<int, int64_t> table_bytes;
   for (int rank = only_rank.value_or(0); rank <= only_rank.value_or(world_size - 1); ++rank) {
@@ -73,14 +99,15 @@ GpuRanks::GpuRanks(std::span<const Footprint> footprints, const GpuOptions& opti
     ranks_.emplace_back(rank, cuda::open_gpu(index), footprints[rank].buffer_bytes);
     table_bytes[index] = saturating_add(table_bytes[index], footprints[rank].table_bytes);
   }
+  std::vector<cuda::Gpu*> gpus;
   for (const auto& [index, bytes] : table_bytes) {
-    cuda::Gpu& gpu = cuda::open_gpu(index);
+    cuda::Gpu& gpu = *gpus.emplace_back(&cuda::open_gpu(index));
     if (const int64_t available = gpu.available_bytes(); bytes > available) {
       fail(ErrorKind::kUnavailable, "the model's shards need {} on cuda:{}, which has {} available",
            format_bytes(bytes), index, format_bytes(available));
     }
-    for (const auto& peer : table_bytes) gpu.share_with(cuda::open_gpu(peer.first));
   }
+  cuda::connect_peers(gpus);
 }
 
 void GpuRanks::synchronize() {

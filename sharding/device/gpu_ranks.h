@@ -11,8 +11,10 @@
 
 #include "shardwright/core/batch.h"
 #include "shardwright/core/footprint.h"
-#include "shardwright/quant/cuda/gpu.h"
+#include "shardwright/quant/cuda/fault_records.h"
+#include "shardwright/quant/cuda/peer_access.h"
 #include "shardwright/sharding/device/gpu_call.h"
+#include "shardwright/sharding/device/resident_tasks.h"
 
 namespace shardwright {
 
@@ -21,6 +23,13 @@ struct GpuRank {
 
   void clear_deferred_faults();
   void set_reloads(uint64_t count);
+
+  // What a call's kernels must check before they read a shard.
+  cuda::ReloadGuard guard_for(bool is_captured) const;
+  // Made by the first call. `weights` is the version that owns this rank.
+  const ResidentTasks& resident_tasks(const ResidentWeights& weights);
+  // For a shipment from another rank of this process, on `stream` and under `turn`.
+  std::byte* answering_buffer(int64_t bytes);
 
   const int number;
   cuda::Gpu& gpu;
@@ -31,11 +40,21 @@ struct GpuRank {
   std::mutex turn;
   const int64_t buffer_bytes;
 
-  // The rest is handed on from version to version, because CUDA graphs hold its addresses.
+  // For calls whose home this is.
+  cuda::PeerBuffers asking_buffers;
+  cuda::FaultRecords fault_records;
+
+  // The next four are handed on from version to version, because CUDA graphs hold its addresses.
   Memory deferred_faults;        // A cuda::Faults, for the calls that do not wait.
   uint64_t counted_bad_ids = 0;  // Those of them that have been reported. Guarded by `turn`.
   uint64_t reloads = 0;
   Memory reloads_on_gpu;  // The same, for a graph to compare with the number at its capture.
+
+ private:
+  // Guarded by `turn`.
+  std::optional<ResidentTasks> resident_tasks_;
+  Memory answering_buffer_;
+  int64_t answering_bytes_ = 0;
 };
 
 class GpuRanks {

@@ -35,14 +35,8 @@ GpuRequest::GpuRequest(const GpuSchedule& schedule, int home_rank, const GpuBatc
 }
 
 void GpuRequest::add_output(const OutputUse& output, MutableTensorView out) {
-  const auto is_home = [&](const ShardUse& shard) {
-    return shard.rank == home_rank_ && !output.is_gathered;
-  };
-  std::span<const ShardUse> shards = output.shards;
-  if (const auto own = std::ranges::find_if(shards, is_home);
-      output.combine == Combine::kReplicas && own != shards.end()) {
-    shards = {own, 1};
-  }
+  const auto is_home = [&](const ShardUse& shard) { return output.is_at(shard, home_rank_); };
+  const std::span<const ShardUse> shards = output.shards_for(home_rank_);
   const bool is_pooled = output.pooling != Pooling::kNone;
   const bool sums = output.combine == Combine::kSums;
 
@@ -71,7 +65,7 @@ void GpuRequest::add_output(const OutputUse& output, MutableTensorView out) {
     if (by_sample) task.bag_of_row = batch_.bag_of_sample(output.feature);
     if (is_pooled && !by_sample) task.output = std::exchange(unchecked, cuda::kUnchecked);
     if (sums) parts_.push_back({.at_home = task.out});
-    lookups_.add(task);
+    lookups_.add(task, is_pooled ? batch_.ids_per_bag(output) : 1);
   }
   if (unchecked != cuda::kUnchecked) add_check(output);
   if (!sums) return;
@@ -162,15 +156,6 @@ void GpuRequest::add_check(const OutputUse& output) {
   check.selection.bags = bound_.range_of(output.feature).bags;
   if (any.task.position_count > 0) check.longest_bag = any.task.position_count;
   checks_.push_back(check);
-}
-
-void GpuRequest::look_up_at_home(const GpuRank& home) {
-  cuda::LookupKernel kernel{lookups_.upload(scratch_), batch_.faults()};
-  if (scratch_.stream().is_capturing()) {
-    kernel.reloads = reinterpret_cast<const uint64_t*>(home.reloads_on_gpu.get());
-    kernel.reloads_at_capture = home.reloads;
-  }
-  scratch_.stream().launch(kernel);
 }
 
 void GpuRequest::finish() {

@@ -1,7 +1,7 @@
 // The part of a call that runs on its home rank: the one with the batch and the outputs.
 //
-// The home's own shards read the batch in place and write straight to the output's columns, all in
-// one launch. That is the whole call on one GPU, unless samples share bags. Every other shard gets
+// The home's own shards read the batch in place and write straight to the output's columns.
+// That is the whole call on one GPU, unless samples share bags. Every other shard gets
 // a route, which the owner of this object carries to its rank and back:
 //
 //   GpuRequest request(...);      checks the batch's shape, and counts the routes' ids
@@ -17,7 +17,6 @@
 #include <vector>
 
 #include "shardwright/sharding/device/gpu_batch.h"
-#include "shardwright/sharding/device/gpu_ranks.h"
 #include "shardwright/sharding/device/id_router.h"
 
 namespace shardwright {
@@ -25,7 +24,7 @@ namespace shardwright {
 // Its arguments must outlive it.
 class GpuRequest {
  public:
-  // `batch` has been staged in `scratch`. `matrices` have the right sizes, and any strides.
+  // `batch` has been scanned in `scratch`. `matrices` have the right sizes, and any strides.
   GpuRequest(const GpuSchedule& schedule, int home_rank, const GpuBatch& batch,
              std::span<const MutableTensorView> matrices, cuda::Scratch& scratch);
 
@@ -35,7 +34,9 @@ class GpuRequest {
   // If any output is gathered: the same on all ranks that were given the same batch and outputs.
   uint64_t digest() const { return digest_; }
 
-  void look_up_at_home(const GpuRank& home);
+  void look_up_at_home(cuda::ReloadGuard guard) {
+    lookups_.launch(scratch_, batch_.faults(), guard);
+  }
   void finish();
 
  private:
@@ -62,7 +63,7 @@ class GpuRequest {
   cuda::Scratch& scratch_;
 
   std::vector<cuda::CountTask> checks_;
-  cuda::TaskList<cuda::LookupTask> lookups_;
+  cuda::Lookups lookups_;
   cuda::TaskList<cuda::ExpandTask> expansions_;
   std::vector<GpuRoute> routes_;
   std::vector<Part> parts_;

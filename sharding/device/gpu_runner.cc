@@ -20,27 +20,29 @@ cuda::Faults* deferred_faults_of(const GpuRank& rank) {
 
 }  // namespace
 
-// One call, from its checks to the queueing of all that needs no other rank's answer.
+// One call's checked batch, and where its faults go.
 class GpuRunner::Call {
  public:
-  Call(const GpuRunner& runner, const Batch& given, const GpuCall& call, const Provide& provide)
+  Call(const GpuRunner& runner, const Batch& given, const GpuCall& call, BoundBatch& bound)
       : home(runner.ranks_.home_of(given)),
         stream(home.gpu.stream(call.stream)),
         is_captured(stream->is_capturing()),
         is_deferred(is_captured || runner.options_.gpu.defer_errors),
         scratch(*stream),
-        batch(runner.schedule_, given, *stream) {
-    if (is_captured && runner.group_ != nullptr) {
+        batch(runner.schedule_, given, bound, *stream),
+        in_group_(runner.group_ != nullptr) {
+    if (is_captured && in_group_) {
       refuse("a call in a group of processes cannot be captured in a CUDA graph");
     }
-    const std::vector<MutableTensorView> matrices = provide(batch.bound(), *stream);
-    if (is_deferred && runner.group_ != nullptr) {
+  }
+
+  void start() {
+    if (is_deferred && in_group_) {
       earlier_faults_ = scratch.bytes(sizeof(cuda::Faults));
       copy_faults(earlier_faults_, home.deferred_faults.get());
     }
-    batch.stage(scratch, is_deferred ? deferred_faults_of(home)
-                                     : scratch.upload(std::vector<cuda::Faults>(1)));
-    request.emplace(runner.schedule_, home.number, batch, matrices, scratch);
+    batch.copy_to_gpu(is_deferred ? deferred_faults_of(home)
+                                  : own_faults.emplace(home.fault_records, *stream).get());
   }
 
   // For a call that will be made again, and would report its faults twice.
@@ -55,7 +57,7 @@ class GpuRunner::Call {
   const bool is_deferred;
   cuda::Scratch scratch;
   GpuBatch batch;
-  std::optional<GpuRequest> request;
+  std::optional<cuda::BorrowedFaults> own_faults;  // Unless it is deferred.
 
  private:
   void copy_faults(std::byte* to, std::byte* from) const {
@@ -63,6 +65,7 @@ class GpuRunner::Call {
     stream->copy({gpu, to}, {gpu, from}, sizeof(cuda::Faults));
   }
 
+  const bool in_group_;
   std::byte* earlier_faults_ = nullptr;
 };
 
@@ -71,20 +74,27 @@ GpuRunner::GpuRunner(const Schedule& schedule, const Topology& topology,
     : schedule_(schedule, topology, options.group),
       options_(options),
       ranks_(*schedule.weights->gpus()),
-      group_(group) {}
+      group_(group) {
+  if (group != nullptr) return;
+  for (GpuRank& rank : ranks_.all()) small_calls_.emplace_back(schedule_, rank);
+}
 
-int64_t GpuRunner::run(const Batch& batch, const GpuCall& given, Tally& tally,
-                       const Provide& provide) const {
-  Call call(*this, batch, given, provide);
+void GpuRunner::look_up(Call& call, std::span<const MutableTensorView> matrices) const {
+  const cuda::ReloadGuard guard = call.home.guard_for(call.is_captured);
+  if (group_ == nullptr && small_calls_[call.home.number].can_take(call.batch, matrices)) {
+    return small_calls_[call.home.number].launch(call.batch, matrices, guard, *call.stream);
+  }
+  call.batch.scan(call.scratch);
+  GpuRequest request(schedule_, call.home.number, call.batch, matrices, call.scratch);
   if (group_ == nullptr) {
-    PeerLookups peers(ranks_, call.scratch);
-    peers.start(call.request->routes(), call.batch);
-    call.request->look_up_at_home(call.home);
+    PeerLookups peers(ranks_, call.home, call.scratch);
+    peers.start(request.routes(), call.batch);
+    request.look_up_at_home(guard);
     peers.join();
   } else {
     GpuCarrier carrier(group_->carrier_setup());
-    carrier.ask(*call.request, call.batch, call.scratch);
-    call.request->look_up_at_home(call.home);
+    carrier.ask(request, call.batch, call.scratch);
+    request.look_up_at_home(guard);
     try {
       group_->look_up(carrier);
     } catch (const Group::Summons&) {
@@ -92,13 +102,22 @@ int64_t GpuRunner::run(const Batch& batch, const GpuCall& given, Tally& tally,
       throw;
     }
   }
-  call.request->finish();
+  request.finish();
+}
+
+int64_t GpuRunner::run(const Batch& batch, const GpuCall& given, CallState state,
+                       const Provide& provide) const {
+  Tally& tally = state.tally;
+  Call call(*this, batch, given, state.bound);
+  const std::vector<MutableTensorView> matrices = provide(state.bound, *call.stream);
+  call.start();
+  look_up(call, matrices);
   if (call.is_deferred) {
     tally.count_unseen_ids();
     return 0;
   }
 
-  const cuda::Faults faults = cuda::download(call.batch.faults(), 1, *call.stream).front();
+  const cuda::Faults faults = call.own_faults->take();
   if (is_error(faults)) call.batch.refuse_faults();
   const auto skipped_ids = static_cast<int64_t>(faults.bad_ids);
   if (skipped_ids > 0) call.batch.fetch_whole();  // The kernels do not count by table.
@@ -114,10 +133,10 @@ bool GpuRunner::is_error(const cuda::Faults& faults) const {
   return faults.malformed != 0 || (faults.bad_ids > 0 && options_.bad_ids == BadIds::kError);
 }
 
-Outputs GpuRunner::forward(const Batch& batch, const GpuCall& call, Tally& tally) const {
+Outputs GpuRunner::forward(const Batch& batch, const GpuCall& call, CallState state) const {
   Outputs outputs{schedule_.base.layout};
   const OutputLayout& layout = *outputs.layout;
-  outputs.skipped_ids = run(batch, call, tally, [&](const BoundBatch& bound, cuda::Stream& stream) {
+  outputs.skipped_ids = run(batch, call, state, [&](const BoundBatch& bound, cuda::Stream& stream) {
     if (!call.allocate && stream.is_capturing()) {
       refuse("a CUDA graph needs outputs that stay where they are; capture forward_into()");
     }
@@ -142,8 +161,8 @@ Outputs GpuRunner::forward(const Batch& batch, const GpuCall& call, Tally& tally
 }
 
 int64_t GpuRunner::forward_into(const Batch& batch, std::span<const MutableTensorView> matrices,
-                                const GpuCall& call, Tally& tally) const {
-  return run(batch, call, tally, [&](const BoundBatch& bound, cuda::Stream& stream) {
+                                const GpuCall& call, CallState state) const {
+  return run(batch, call, state, [&](const BoundBatch& bound, cuda::Stream& stream) {
     check_output_buffers(matrices, *schedule_.base.layout, bound, stream.gpu().id());
     return std::vector(matrices.begin(), matrices.end());
   });
@@ -151,7 +170,8 @@ int64_t GpuRunner::forward_into(const Batch& batch, std::span<const MutableTenso
 
 std::vector<int64_t> GpuRunner::output_rows(const Batch& batch, const GpuCall& call) const {
   const std::shared_ptr<cuda::Stream> stream = ranks_.home_of(batch).gpu.stream(call.stream);
-  const GpuBatch sized(schedule_, batch, *stream);
+  BoundBatch bound(schedule_.base);
+  const GpuBatch sized(schedule_, batch, bound, *stream);
   std::vector<int64_t> rows(schedule_.base.layout->matrices.size());
   for (size_t m = 0; m < rows.size(); ++m) rows[m] = sized.bound().rows_of(m);
   return rows;

@@ -10,13 +10,19 @@
 
 #include "shardwright/sharding/device/gpu_ranks.h"
 #include "shardwright/sharding/device/gpu_schedule.h"
+#include "shardwright/sharding/device/small_call.h"
 #include "shardwright/sharding/sharded_model.h"
 
 namespace shardwright {
 
-class BoundBatch;
 class Group;
 class Tally;
+
+// What a call borrows from its workspace.
+struct CallState {
+  BoundBatch& bound;
+  Tally& tally;
+};
 
 // Any number of threads may call. Its arguments must outlive it.
 class GpuRunner {
@@ -26,9 +32,9 @@ class GpuRunner {
             Group* group);
 
   // In a group, these two are for Group::run().
-  Outputs forward(const Batch& batch, const GpuCall& call, Tally& tally) const;
+  Outputs forward(const Batch& batch, const GpuCall& call, CallState state) const;
   int64_t forward_into(const Batch& batch, std::span<const MutableTensorView> matrices,
-                       const GpuCall& call, Tally& tally) const;
+                       const GpuCall& call, CallState state) const;
   std::vector<int64_t> output_rows(const Batch& batch, const GpuCall& call) const;
   DeviceId output_device(const Batch& batch) const;
   int64_t check_deferred() const;
@@ -38,7 +44,9 @@ class GpuRunner {
   // Lists the matrices to write.
   using Provide = std::function<std::vector<MutableTensorView>(const BoundBatch&, cuda::Stream&)>;
 
-  int64_t run(const Batch& batch, const GpuCall& given, Tally& tally, const Provide& provide) const;
+  int64_t run(const Batch& batch, const GpuCall& given, CallState state,
+              const Provide& provide) const;
+  void look_up(Call& call, std::span<const MutableTensorView> matrices) const;
   bool is_error(const cuda::Faults& faults) const;
   [[noreturn]] void refuse_deferred(const cuda::Faults& faults) const;
 
@@ -46,6 +54,7 @@ class GpuRunner {
   const RuntimeOptions& options_;
   GpuRanks& ranks_;
   Group* const group_;
+  std::vector<SmallCalls> small_calls_;  // By home. Empty in a group, where a call is also a turn.
 };
 
 }  // namespace shardwright

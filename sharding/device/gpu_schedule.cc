@@ -1,5 +1,7 @@
 #include "shardwright/sharding/device/gpu_schedule.h"
 
+#include <algorithm>
+
 namespace shardwright {
 namespace {
 
@@ -56,6 +58,13 @@ ShardUse::ShardUse(const ResidentWeights& weights, const ShardKey& shard_key) : 
   selection.takes_strays = is_sequence && part.shard.row_offset == 0;
 }
 
+std::span<const ShardUse> OutputUse::shards_for(int home) const {
+  if (combine != Combine::kReplicas) return shards;
+  const auto own =
+      std::ranges::find_if(shards, [&](const ShardUse& shard) { return is_at(shard, home); });
+  return own == shards.end() ? std::span(shards) : std::span(own, 1);
+}
+
 GpuSchedule::GpuSchedule(const Schedule& schedule, const Topology& topology,
                          const GroupOptions& group)
     : base(schedule) {
@@ -79,6 +88,7 @@ GpuSchedule::GpuSchedule(const Schedule& schedule, const Topology& topology,
                     .checked_output =
                         seen[slot.output] ? cuda::kUnchecked : static_cast<int32_t>(slot.output)});
       seen[slot.output] = true;
+      use.stated_ids_per_bag = table.table.config->pooling_factors[output.feature];
       const auto shards = static_cast<int32_t>(table.shards.size());
       use.is_gathered =
           same_batch && !(use.combine == Combine::kReplicas && shards == topology.world_size);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "shardwright/quant/cuda/kernels.h"
@@ -58,6 +59,12 @@ struct OutputUse {
   // Every rank has the batch and needs every shard's reply, so no shard writes in place.
   bool is_gathered = false;
   std::vector<ShardUse> shards;
+  double stated_ids_per_bag = 1;  // The config's pooling factor.
+
+  // Whether a call on `home` looks the shard up in place.
+  bool is_at(const ShardUse& shard, int home) const { return shard.rank == home && !is_gathered; }
+  // Those that such a call reads: the home's own replica if it has one, and otherwise all.
+  std::span<const ShardUse> shards_for(int home) const;
 };
 
 // Never changes once built. The schedule must outlive it.

@@ -1,5 +1,6 @@
 #include "shardwright/sharding/device/id_router.h"
 
+#include <algorithm>
 #include <limits>
 #include <numeric>
 
@@ -58,7 +59,8 @@ MutableTensorView GpuMessage::reply_at(std::byte* memory) const {
   return MutableTensorView::matrix(memory, shard->key.reply_type, reply_rows(), shard->columns());
 }
 
-cuda::LookupTask GpuMessage::lookup(const std::byte* message, std::byte* reply) const {
+void GpuMessage::add_lookup(const std::byte* message, std::byte* reply,
+                            cuda::Lookups& lookups) const {
   cuda::LookupTask task = shard->task;
   task.ids = {message + ids_at(), has_wide_ids() ? 8 : 4, has_wide_ids()};
   if (!shard->is_sequence) task.offsets = reinterpret_cast<const int64_t*>(message);
@@ -67,7 +69,8 @@ cuda::LookupTask GpuMessage::lookup(const std::byte* message, std::byte* reply) 
   }
   task.bags = task.rows = reply_rows();
   task.out = cuda::Matrix::of(reply_at(reply));
-  return task;
+  lookups.add(task,
+              static_cast<double>(ids) / static_cast<double>(std::max<int64_t>(task.bags, 1)));
 }
 
 std::byte* GpuParcel::reply() const {
@@ -92,10 +95,10 @@ void count_ids(std::span<GpuRoute> routes, std::span<const cuda::CountTask> chec
                                             words, batch.weights()});
   if (routes.empty()) return;
 
-  const int64_t* places = cuda::scan({.lengths = cuda::Indices::of(counts),
-                                      .has_lengths = true,
-                                      .bags = first_bags.back(),
-                                      .ids = batch.id_count() * std::ssize(routes)},
+  const int64_t* places = cuda::scan({{.lengths = cuda::Indices::of(counts),
+                                       .has_lengths = true,
+                                       .bags = first_bags.back(),
+                                       .ids = batch.id_count() * std::ssize(routes)}},
                                      scratch);
   const std::vector<int64_t> first_ids = download_some(places, first_bags, scratch);
   for (size_t r = 0; r < routes.size(); ++r) {

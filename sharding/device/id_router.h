@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "shardwright/quant/cuda/scratch.h"
+#include "shardwright/quant/cuda/lookups.h"
 #include "shardwright/sharding/device/gpu_batch.h"
 #include "shardwright/sharding/device/gpu_schedule.h"
 
@@ -34,7 +34,7 @@ struct GpuMessage {
   MutableTensorView reply_at(std::byte* memory) const;
 
   // The lookup that answers it, on the shard's GPU.
-  cuda::LookupTask lookup(const std::byte* message, std::byte* reply) const;
+  void add_lookup(const std::byte* message, std::byte* reply, cuda::Lookups& lookups) const;
 };
 
 // All that one call sends to one shard for one output.

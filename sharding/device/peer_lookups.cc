@@ -1,5 +1,8 @@
 #include "shardwright/sharding/device/peer_lookups.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "shardwright/core/error.h"
 
 namespace shardwright {
@@ -12,8 +15,13 @@ PeerLookups::~PeerLookups() {
 }
 
 void PeerLookups::start(std::span<GpuRoute> routes, const GpuBatch& batch) {
-  const Shipments shipments(
-      routes, [&](int rank) { return ranks_.at(rank).buffer_bytes; }, 0, batch, home_);
+  const auto allocate = [&](int64_t bytes) {
+    const auto size = static_cast<uint64_t>(std::max(bytes, home_rank_.gpu.granule_bytes()));
+    return home_.keep(
+        home_rank_.asking_buffers.lend(static_cast<int64_t>(std::bit_ceil(size)), home_.stream()));
+  };
+  const auto room_on = [&](int rank) { return ranks_.at(rank).buffer_bytes; };
+  const Shipments shipments(routes, {room_on, allocate}, batch, home_);
   for (const Shipment& shipment : shipments.all()) answer(shipment);
 }
 
@@ -28,16 +36,16 @@ void PeerLookups::answer(const Shipment& shipment) {
   const int home = home_.device().index;
   const int here = peer.gpu.id().index;
   cuda::Scratch scratch(stream);
-  std::byte* const in = scratch.bytes(std::ssize(shipment.out));
-  std::byte* const back =
-      scratch.bytes(shipment.skew() + std::ssize(shipment.back)) + shipment.skew();
-  cuda::TaskList<cuda::LookupTask> tasks;
+  const int64_t back_at = round_up(std::ssize(shipment.out), 16) + shipment.skew();
+  std::byte* const in = peer.answering_buffer(back_at + std::ssize(shipment.back));
+  std::byte* const back = in + back_at;
+  cuda::Lookups lookups;
   for (const GpuParcel& parcel : shipment.parcels) {
-    tasks.add(parcel.lookup(in + (parcel.message - shipment.out.data()),
-                            back + (parcel.reply() - shipment.back.data())));
+    parcel.add_lookup(in + (parcel.message - shipment.out.data()),
+                      back + (parcel.reply() - shipment.back.data()), lookups);
   }
   stream.copy({here, in}, {home, shipment.out.data()}, std::ssize(shipment.out));
-  stream.launch(cuda::LookupKernel{tasks.upload(scratch)});
+  lookups.launch(scratch);
   stream.copy({home, shipment.back.data()}, {here, back}, std::ssize(shipment.back));
 }
 

@@ -14,7 +14,8 @@ namespace shardwright {
 // For one call. It must be destroyed before the home's scratch.
 class PeerLookups {
  public:
-  PeerLookups(GpuRanks& ranks, cuda::Scratch& home) : ranks_(ranks), home_(home) {}
+  PeerLookups(GpuRanks& ranks, GpuRank& home_rank, cuda::Scratch& home)
+      : ranks_(ranks), home_rank_(home_rank), home_(home) {}
   // Joins, if an error came first: the peers may still be using the home's scratch.
   ~PeerLookups();
   PeerLookups(const PeerLookups&) = delete;
@@ -30,6 +31,7 @@ class PeerLookups {
   void answer(const Shipment& shipment);
 
   GpuRanks& ranks_;
+  GpuRank& home_rank_;
   cuda::Scratch& home_;
   std::vector<GpuRank*> busy_;
 };

@@ -6,10 +6,10 @@ namespace {
 constexpr int64_t kAlignment = 16;
 
 // The replies lie in the routes' order, so those of one shipment are one block.
-void place_replies(std::span<GpuRoute> routes, cuda::Scratch& scratch) {
+void place_replies(std::span<GpuRoute> routes, const ShipmentRules& rules) {
   int64_t bytes = 0;
   for (const GpuRoute& route : routes) bytes += round_up(route.reply_bytes(), kAlignment);
-  std::byte* next = scratch.bytes(bytes);
+  std::byte* next = rules.allocate(bytes);
   for (GpuRoute& route : routes) {
     route.reply = next;
     next += round_up(route.reply_bytes(), kAlignment);
@@ -33,22 +33,24 @@ int64_t Shipment::skew() const {
   return static_cast<int64_t>(reinterpret_cast<uintptr_t>(back.data()) % kAlignment);
 }
 
-Shipments::Shipments(std::span<GpuRoute> routes, const std::function<int64_t(int rank)>& room_on,
-                     int64_t label_bytes, const GpuBatch& batch, cuda::Scratch& scratch) {
+Shipments::Shipments(std::span<GpuRoute> routes, const ShipmentRules& rules, const GpuBatch& batch,
+                     cuda::Scratch& scratch) {
   if (routes.empty()) return;
-  place_replies(routes, scratch);
+  const int64_t label_bytes = rules.label_bytes;
+  place_replies(routes, rules);
   int64_t bytes = 0;
   for (const GpuRoute& route : routes) {
-    const int64_t room = room_on(route.shard->rank) - label_bytes;
+    const int64_t room = rules.room_on(route.shard->rank) - label_bytes;
     for (const GpuParcel& parcel : cut_route(route, room, scratch.stream())) {
       bytes += label_bytes + parcels_.emplace_back(parcel).bytes();
     }
   }
 
-  std::byte* next = scratch.bytes(bytes);
+  std::byte* next = rules.allocate(bytes);
   for (std::span<GpuParcel> left = parcels_; !left.empty();) {
     const int rank = left.front().shard->rank;
-    const std::span<GpuParcel> own = left.first(count_companions(left, room_on(rank), label_bytes));
+    const std::span<GpuParcel> own =
+        left.first(count_companions(left, rules.room_on(rank), label_bytes));
     std::byte* const start = next;
     next += label_bytes * std::ssize(own);
     for (GpuParcel& parcel : own) {

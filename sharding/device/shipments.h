@@ -25,12 +25,19 @@ struct Shipment {
   int64_t skew() const;
 };
 
+struct ShipmentRules {
+  // A shipment's two blocks take at most this many bytes, unless it is down to a single bag.
+  std::function<int64_t(int rank)> room_on;
+  // Memory on the home for the blocks, which lasts as long as the call's scratch.
+  std::function<std::byte*(int64_t bytes)> allocate;
+  int64_t label_bytes = 0;  // A multiple of 8.
+};
+
 class Shipments {
  public:
-  // Queues the packing, and sets each route's `reply`. A shipment's two blocks take at most
-  // room_on(rank) bytes, unless it is down to a single bag. `label_bytes` is a multiple of 8.
-  Shipments(std::span<GpuRoute> routes, const std::function<int64_t(int rank)>& room_on,
-            int64_t label_bytes, const GpuBatch& batch, cuda::Scratch& scratch);
+  // Queues the packing, and sets each route's `reply`.
+  Shipments(std::span<GpuRoute> routes, const ShipmentRules& rules, const GpuBatch& batch,
+            cuda::Scratch& scratch);
   Shipments(const Shipments&) = delete;
   Shipments& operator=(const Shipments&) = delete;
 

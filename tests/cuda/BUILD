@@ -20,33 +20,49 @@ sw_library(
     deps = ["//quant/cuda:interface"],
 )
 
-# It comes before //quant/cuda on the linker's command line, and so takes the place of its GPUs.
+# Either comes before //quant/cuda on the linker's command line, and so takes the place of its GPUs. The second has no
+# sanitizer, for the programs of a rehearsal, which Python loads or which load LibTorch.
+[
+    sw_library(
+        name = name,
+        srcs = [
+            "emulated_gpu.cc",
+            "emulated_grid.cc",
+            "guarded_memory.cc",
+        ],
+        hdrs = [
+            "emulated_gpu.h",
+            "emulated_grid.h",
+            "guarded_memory.h",
+        ],
+        copts = ["-O1"] + (["-g1"] + sanitizer if sanitizer else []),
+        linkopts = sanitizer,
+        deps = [
+            ":graph_capture",
+            "//core",
+            "//quant/cuda",
+            "//quant/cuda:bodies",
+        ],
+        alwayslink = True,
+    )
+    for name, sanitizer in [
+        (
+            "emulated_gpu",
+            ["-fsanitize=address"],
+        ),
+        ("rehearsal_gpu", []),
+    ]
+]
+
 sw_library(
-    name = "emulated_gpu",
-    testonly = True,
-    srcs = [
-        "emulated_gpu.cc",
-        "emulated_grid.cc",
-        "guarded_memory.cc",
-    ],
-    hdrs = [
-        "emulated_gpu.h",
-        "emulated_grid.h",
-        "guarded_memory.h",
-    ],
-    copts = [
-        "-O1",
-        "-g1",
-        "-fsanitize=address",
-    ],
-    linkopts = ["-fsanitize=address"],
+    name = "via_host",
+    srcs = ["via_host.cc"],
+    hdrs = ["via_host.h"],
+    copts = _UNOPTIMIZED,
     deps = [
-        ":graph_capture",
-        "//core",
+        "//comm",
         "//quant/cuda",
-        "//quant/cuda:bodies",
     ],
-    alwayslink = True,
 )
 
 sw_library(
@@ -67,6 +83,7 @@ sw_library(
     hdrs = [
         "canvas.h",
         "kernel_checks.h",
+        "tunings.h",
     ],
     copts = ["-O1"],
     visibility = ["//:leaves"],
@@ -117,6 +134,7 @@ sw_library(
         "changes_test.cc",
         "engine_test.cc",
         "kernels_test.cc",
+        "same_bits_test.cc",
         "thread_gpu_group.cc",
     ],
     copts = _UNOPTIMIZED,
@@ -129,6 +147,7 @@ sw_library(
         ":graph_capture",
         ":group_suites",
         ":kernel_checks",
+        ":via_host",
         "//bench/cuda:lookup_benchmark",
         "//cli:commands",
         "//comm/threads",
@@ -138,6 +157,7 @@ sw_library(
         "//tests/support:expect_unsharded",
         "//tests/support:mentions",
         "//tests/support:random_problem",
+        "@googletest",
     ],
     alwayslink = True,
 )
@@ -147,7 +167,9 @@ sw_test(
     srcs = [
         "costs_test.cc",
         "emulator_test.cc",
+        "tuning_test.cc",
     ],
+    shard_count = 2,
     deps = [
         ":emulated_gpu",
         ":suites",
@@ -162,6 +184,14 @@ cc_test(
         ":real_gpu",
         ":suites",
     ],
+)
+
+# It needs the compiler, and no GPU.
+sw_test(
+    name = "registers_test",
+    data = ["//quant/cuda:launch_resources.txt"],
+    tags = ["gpu"],
+    target_compatible_with = ONLY_WITH_CUDA,
 )
 
 sw_test(

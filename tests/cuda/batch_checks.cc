@@ -30,12 +30,12 @@ void lengths_become_offsets(Scratch& scratch) {
     const Numbers lengths = draw(bags, 0, is_wide ? int64_t{1} << 33 : 9, random);
     const Numbers offsets = offsets_of(lengths);
     Faults* faults = no_faults(scratch);
-    const int64_t* out = scan({.lengths = upload_indices(lengths, is_wide, 1, scratch),
-                               .offsets = upload_indices(offsets, is_wide, 2, scratch),
-                               .has_lengths = bags != 1025,
-                               .has_offsets = bags <= 1025,
-                               .bags = bags,
-                               .ids = offsets.back(),
+    const int64_t* out = scan({.sizes = {.lengths = upload_indices(lengths, is_wide, 1, scratch),
+                                         .offsets = upload_indices(offsets, is_wide, 2, scratch),
+                                         .has_lengths = bags != 1025,
+                                         .has_offsets = bags <= 1025,
+                                         .bags = bags,
+                                         .ids = offsets.back()},
                                .faults = faults},
                               scratch);
     require_equal(fetch(out, bags + 1, scratch), offsets, "the offsets");
@@ -56,12 +56,12 @@ void wrong_lengths_are_flagged_and_made_safe(Scratch& scratch) {
                                                                         {{1, 2, 2}, {0, 2, 3, 5}}};
   for (const auto& [lengths, offsets] : lengths_and_offsets) {
     Faults* faults = no_faults(scratch);
-    const Numbers out = fetch(scan({.lengths = upload_indices(lengths, true, 1, scratch),
-                                    .offsets = upload_indices(offsets, true, 1, scratch),
-                                    .has_lengths = !lengths.empty(),
-                                    .has_offsets = !offsets.empty(),
-                                    .bags = 3,
-                                    .ids = kIds,
+    const Numbers out = fetch(scan({.sizes = {.lengths = upload_indices(lengths, true, 1, scratch),
+                                              .offsets = upload_indices(offsets, true, 1, scratch),
+                                              .has_lengths = !lengths.empty(),
+                                              .has_offsets = !offsets.empty(),
+                                              .bags = 3,
+                                              .ids = kIds},
                                     .faults = faults},
                                    scratch),
                               4, scratch);
@@ -122,7 +122,7 @@ void ids_go_to_their_owner_in_order(Scratch& scratch) {
     scratch.stream().launch(CountKernel{counting.upload(scratch), gpu_ids, faults});
     const PackTask task = {
         selection,
-        scan({.lengths = Indices::of(counts), .has_lengths = true, .bags = kBags, .ids = count},
+        scan({{.lengths = Indices::of(counts), .has_lengths = true, .bags = kBags, .ids = count}},
              scratch),
         scratch.array<int64_t>(kBags + 1),
         scratch.bytes(count * 8),

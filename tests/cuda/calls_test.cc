@@ -6,6 +6,7 @@
 #include "shardwright/quant/cuda/transfer.h"
 #include "shardwright/tests/cuda/gpu_test.h"
 #include "shardwright/tests/cuda/graph_capture.h"
+#include "shardwright/tests/cuda/tunings.h"
 #include "shardwright/tests/support/errors.h"
 #include "shardwright/tests/support/mentions.h"
 
@@ -63,6 +64,18 @@ TEST_F(Calls, ABadBatchGetsTheCpusErrorAndTheNextIsServed) {
     }
     expect_unsharded_on_gpu(model, weights, with_id(7), plan, sharded.forward(with_id(7), call),
                             call.stream);
+  }
+}
+
+TEST_F(Calls, EveryKernelFindsTheSameFaults) {
+  const ShardedModel on_cpu = shard_quant_model(model, weights).model;
+  const ShardedModel sharded = shard(one_rank);
+  for (const cuda::Tuning& forced : cuda::every_lookup_kernel()) {
+    const cuda::WithTuning with(forced);
+    for (const Batch& batch : bad_batches()) {
+      EXPECT_EQ(refusal([&] { sharded.forward(to_gpu(batch, *stream), call); }),
+                refusal([&] { on_cpu.forward(batch); }));
+    }
   }
 }
 

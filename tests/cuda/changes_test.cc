@@ -5,6 +5,7 @@
 #include "shardwright/tests/cuda/gpu_group.h"
 #include "shardwright/tests/cuda/gpu_test.h"
 #include "shardwright/tests/cuda/graph_capture.h"
+#include "shardwright/tests/cuda/tunings.h"
 #include "shardwright/tests/support/edited_weights.h"
 #include "shardwright/tests/support/errors.h"
 #include "shardwright/tests/support/mentions.h"
@@ -110,6 +111,28 @@ TEST_F(GpuChanges, AGraphSeesUpdatesAndIsRefusedAfterAReload) {
   capture()();
   expect_unsharded_on_gpu(model, newer, with_id(7), plan, outputs, call.stream);
   EXPECT_EQ(sharded.check_deferred(), 0);
+}
+
+TEST_F(GpuChanges, AGraphOfAnyKernelOutlivesItsSelectionAndIsRefusedAfterAReload) {
+  const ShardingPlan whole = plan_of_three(ShardingType::kTableWise, {0});
+  const Batch batch = to_gpu(with_id(7), *stream);
+  std::vector<cuda::Tuning> tunings = cuda::every_lookup_kernel();
+  tunings.emplace_back();  // A small call.
+  for (const cuda::Tuning& tuning : tunings) {
+    const cuda::WithTuning with(tuning);
+    const ShardedModel sharded = shard(whole);
+    const Outputs outputs = sharded.forward(with_id(8), call);
+    std::optional<ShardedModel> selection = sharded.select({});
+    const std::function<void()> replay = cuda::capture_graph(*stream, [&] {
+      selection->forward_into(batch, {&outputs.matrices[0].values.view, 1}, call);
+    });
+    selection.reset();
+    replay();
+    expect_unsharded_on_gpu(model, weights, with_id(7), whole, outputs, call.stream);
+    sharded.reload(newer);
+    replay();
+    EXPECT_MENTIONS(refusal([&] { sharded.check_deferred(); }), "replayed after a reload");
+  }
 }
 
 TEST_F(GpuChanges, ACallThatAMeetingCutsIntoCountsItsSkippedIdsOnce) {

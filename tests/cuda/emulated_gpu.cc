@@ -4,6 +4,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <utility>
@@ -68,17 +69,31 @@ class EmulatedGpu final : public Gpu {
   // Small, so that most arrays are allocations of their own, with poison between them.
   int64_t granule_bytes() const override { return 128; }
   int64_t available_bytes() const override { return limit; }
-  void share_with(Gpu& /*peer*/) override {}
+  void enable_peer_access(Gpu& /*peer*/) override {}
+
+  Memory allocate_mapped(int64_t bytes) override {
+    const auto turn = take_turn();
+    ++tally.allocations;
+    const Memory host = host_device().allocate(bytes);
+    mapped.insert(host.get());
+    return {host.get(), [this, host](std::byte* data) {
+              const auto later_turn = take_turn();
+              synchronize();
+              mapped.erase(data);
+            }};
+  }
 
   Memory allocate(int64_t bytes) override {
     const auto turn = take_turn();
     const std::shared_ptr<std::byte> block = reserve(bytes);
     const GuardedMemory::Open open(memory);
     GuardedMemory::begin_life(block.get(), bytes);
+    tally.lasting_bytes += lasting_[block.get()] = bytes;
     return {block.get(), [this, block, bytes](std::byte* data) {
               const auto later_turn = take_turn();
               synchronize();
               GuardedMemory::end_life(data, bytes);
+              lasting_.erase(data);
             }};
   }
 
@@ -89,12 +104,10 @@ class EmulatedGpu final : public Gpu {
     const auto turn = take_turn();
     ++tally.host_waits;
     for (const std::shared_ptr<Queue>& queue : queues_) queue->run_up_to(queue->given());
-    queues_.erase(std::remove_if(queues_.begin() + 1, queues_.end(),
-                                 [](const auto& queue) { return queue.use_count() == 1; }),
-                  queues_.end());
   }
 
   std::shared_ptr<std::byte> reserve(int64_t bytes) {
+    ++tally.allocations;
     if (bytes <= limit) return memory.reserve(bytes);
     fail(ErrorKind::kUnavailable, "cuda:{}: cannot allocate {}", index_, format_bytes(bytes));
   }
@@ -105,7 +118,17 @@ class EmulatedGpu final : public Gpu {
     fail(ErrorKind::kInternal, "a copy names memory that is not cuda:{}'s", index_);
   }
 
+  void require_lasting(const std::byte* address, int64_t bytes) const {
+    if (auto block = lasting_.upper_bound(address); block != lasting_.begin()) {
+      --block;
+      if (address + bytes <= block->first + block->second) return;
+    }
+    fail(ErrorKind::kInternal, "a copy between GPUs names memory of a stream of cuda:{}", index_);
+  }
+
   GuardedMemory memory;
+  std::set<const void*> mapped;
+  bool loses_peer_copies = false;
   Random random{1};
   EmulatedTally tally;
   int64_t stream_bytes = 0;
@@ -113,6 +136,7 @@ class EmulatedGpu final : public Gpu {
 
  private:
   const int index_;
+  std::map<const std::byte*, int64_t> lasting_;  // What allocate() has returned, with its size.
   std::vector<std::shared_ptr<Queue>> queues_ = {std::make_shared<Queue>()};  // The default first.
 };
 
@@ -148,6 +172,7 @@ class EmulatedStream final : public Stream {
     if (bytes == 0) return;
     const auto turn = take_turn();
     gpu_.require_own(to);
+    ++gpu_.tally.transfers;
     add([to, copy = std::vector(from, from + bytes)] {
       std::memcpy(to, copy.data(), copy.size());
     });
@@ -157,6 +182,7 @@ class EmulatedStream final : public Stream {
     if (bytes == 0) return;
     const auto turn = take_turn();
     gpu_.require_own(from);
+    ++gpu_.tally.transfers;
     add([=] { std::memcpy(to, from, bytes); });
     synchronize();
   }
@@ -166,7 +192,11 @@ class EmulatedStream final : public Stream {
     const auto turn = take_turn();
     emulated(to.gpu).require_own(to.data);
     emulated(from.gpu).require_own(from.data);
-    if (to.gpu != from.gpu) emulated(to.gpu).tally.bytes_from_peers += bytes;
+    if (to.gpu != from.gpu) {
+      for (const Address end : {to, from}) emulated(end.gpu).require_lasting(end.data, bytes);
+      emulated(to.gpu).tally.bytes_from_peers += bytes;
+      if (emulated(to.gpu).loses_peer_copies) return;
+    }
     queue_->add({[=] {
       const GuardedMemory::Open target(emulated(to.gpu).memory);
       const GuardedMemory::Open source(emulated(from.gpu).memory);
@@ -175,11 +205,13 @@ class EmulatedStream final : public Stream {
   }
 
   void launch(const Kernel& kernel) override {
-    if (std::visit([](const auto& args) { return args.blocks(); }, kernel) == 0) return;
+    if (blocks_of(kernel) == 0) return;
     const auto turn = take_turn();
     ++gpu_.tally.launches;
-    if (std::holds_alternative<LookupKernel>(kernel)) ++gpu_.tally.lookup_launches;
-    add([&gpu = gpu_, kernel] { run_on_cpu(kernel, gpu.memory.addresses(), gpu.random); });
+    ++gpu_.tally.launches_by_kernel[kernel.index()];
+    add([&gpu = gpu_, run = prepare_on_cpu(kernel)] {
+      run({gpu.memory.addresses(), gpu.mapped}, gpu.random);
+    });
   }
 
   void wait_for(Stream& other) override {
@@ -218,6 +250,11 @@ class EmulatedStream final : public Stream {
 
 std::shared_ptr<Stream> EmulatedGpu::new_stream() {
   const auto turn = take_turn();
+  queues_.erase(std::remove_if(queues_.begin() + 1, queues_.end(),
+                               [](const auto& queue) {
+                                 return queue.use_count() == 1 && queue->pending.empty();
+                               }),
+                queues_.end());
   return stream(queues_.emplace_back(std::make_shared<Queue>()).get());
 }
 
@@ -254,6 +291,11 @@ EmulatedTally take_tally(int gpu) {
 void limit_emulated_memory(int gpu, int64_t bytes) {
   const auto turn = take_turn();
   emulated(gpu).limit = bytes;
+}
+
+void lose_peer_copies(int gpu, bool loses) {
+  const auto turn = take_turn();
+  emulated(gpu).loses_peer_copies = loses;
 }
 
 std::function<void()> capture_graph(Stream& stream, const std::function<void()>& body) {

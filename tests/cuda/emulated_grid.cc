@@ -16,7 +16,22 @@ namespace {
 // Far below CUDA's limit, so that ordinary tests need several grids.
 constexpr int64_t kMostEmulatedBlocks = 50;
 
-thread_local std::span<const std::byte> reachable;
+struct Copy {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+
+thread_local const Reach* reach = nullptr;
+thread_local std::vector<Copy> copies_in_flight;
+
+[[noreturn]] void stop(const void* address, const char* what) {
+  std::fprintf(stderr, "a kernel used %p, which is %s\n", address, what);
+#ifdef __SANITIZE_ADDRESS__
+  __sanitizer_print_stack_trace();
+#endif
+  std::abort();
+}
 
 std::vector<int> shuffled(int64_t count, Random& random) {
   std::vector<int> order(count);
@@ -33,7 +48,15 @@ struct CpuBlock {
 
   template <typename Step>
   void step(const Step& body) {
-    for (const int thread : shuffled(kBlockThreads, random)) body(thread);
+    for (const int thread : shuffled(threads_of<Args>(), random)) {
+      body(thread);
+      if (!copies_in_flight.empty()) stop(copies_in_flight[0].to, "still being copied to");
+    }
+  }
+
+  template <typename T>
+  T read(const T& field) const {
+    return field;
   }
 };
 
@@ -53,17 +76,36 @@ void run_grids(const Args& args, Random& random) {
 
 void check_emulated_access(const void* address, size_t alignment) {
   const auto at = reinterpret_cast<uintptr_t>(address);
-  const bool is_inside = at - reinterpret_cast<uintptr_t>(reachable.data()) < reachable.size();
-  if (is_inside && (at & (alignment - 1)) == 0) return;
-  std::fprintf(stderr, "a kernel used %p, which is %s\n", address,
-               is_inside ? "misaligned" : "not its GPU's memory");
-  __sanitizer_print_stack_trace();
-  std::abort();
+  if (at - reinterpret_cast<uintptr_t>(reach->memory.data()) >= reach->memory.size()) {
+    stop(address, "not its GPU's memory");
+  }
+  if ((at & (alignment - 1)) != 0) stop(address, "misaligned");
 }
 
-void run_on_cpu(const Kernel& kernel, std::span<const std::byte> memory, Random& random) {
-  reachable = memory;
-  std::visit([&](const auto& args) { run_grids(args, random); }, kernel);
+void check_emulated_host_access(const void* address) {
+  if (!reach->mapped.contains(address)) stop(address, "not mapped for its GPU");
+}
+
+// The bytes arrive as late as they may.
+void start_emulated_copy(void* to, const void* from, size_t bytes) {
+  if (reinterpret_cast<uintptr_t>(to) % bytes != 0) stop(to, "misaligned");
+  copies_in_flight.push_back({to, from, bytes});
+}
+
+void finish_emulated_copies() {
+  for (const auto& [to, from, bytes] : copies_in_flight) std::memcpy(to, from, bytes);
+  copies_in_flight.clear();
+}
+
+std::function<void(const Reach&, Random&)> prepare_on_cpu(const Kernel& kernel) {
+  std::function<void(const Reach&, Random&)> run;
+  visit_compiled(kernel, [&](const auto& args) {
+    run = [args](const Reach& allowed, Random& random) {
+      reach = &allowed;
+      run_grids(args, random);
+    };
+  });
+  return run;
 }
 
 }  // namespace shardwright::cuda

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <set>
 #include <span>
 
 #include "shardwright/core/random.h"
@@ -8,8 +10,15 @@
 
 namespace shardwright::cuda {
 
-// Runs a kernel's body on this thread, for each block and thread of its grid, in a shuffled order.
-// It ends the process at an access that is misaligned or lies outside `memory`.
-void run_on_cpu(const Kernel& kernel, std::span<const std::byte> memory, Random& random);
+// What a kernel may touch.
+struct Reach {
+  std::span<const std::byte> memory;
+  const std::set<const void*>& mapped;  // Words of the host.
+};
+
+// Takes a copy of the arguments, as a launch does. The result runs the kernel's body on its thread,
+// for each block and thread of the grid, in a shuffled order. It ends the process at an access that
+// is misaligned or out of reach.
+std::function<void(const Reach&, Random&)> prepare_on_cpu(const Kernel& kernel);
 
 }  // namespace shardwright::cuda

@@ -42,6 +42,11 @@ TEST_F(EmulatorDeathTest, AKernelCannotOverrunOrBeMisaligned) {
   EXPECT_DEATH(copy_words(words, scratch.bytes(16) + 4, 1), "misaligned");
 }
 
+TEST_F(EmulatorDeathTest, ACopyBetweenGpusCannotNameAStreamsMemory) {
+  const Memory theirs = open_gpu(1).allocate(8);
+  EXPECT_THROW(stream->copy({1, theirs.get()}, {0, reinterpret_cast<std::byte*>(words)}, 8), Error);
+}
+
 TEST_F(EmulatorDeathTest, AMissingWaitShows) {
   const std::shared_ptr<Stream> other = open_gpu(0).new_stream();
   Scratch theirs(*other);

@@ -1,5 +1,5 @@
 // Runs a test's body once for each rank of a group on GPUs. Which kind of group is chosen by
-// linking: threads that share the GPUs, or a process for each GPU with NCCL between them.
+// linking: threads that share the GPUs, or processes with NCCL between them.
 
 #pragma once
 

@@ -49,7 +49,8 @@ class Buffers {
     const Tensor& wide = tensors_.emplace_back(
         cuda::allocate_matrix(ScalarType::kInt64, std::ssize(values), step_, *stream_));
     const MutableTensorView view = wide.view.slice_columns(0, 1);
-    cuda::copy_anywhere(view_of(values), view);
+    cuda::copy_tensor(view_of(values), view, *stream_);
+    stream_->synchronize();
     return view;
   }
 

@@ -39,17 +39,17 @@ std::shared_ptr<std::byte> GuardedMemory::reserve(int64_t bytes) {
   if (taken > kAddressBytes - used_) fail(ErrorKind::kInternal, "the emulated GPU is full");
   std::byte* const block = start_ + used_;
   used_ += taken;
-  __asan_poison_memory_region(block, taken);
+  ASAN_POISON_MEMORY_REGION(block, taken);
   return {in_use_, block + kGapBytes};
 }
 
 void GuardedMemory::begin_life(std::byte* block, int64_t bytes) {
-  __asan_unpoison_memory_region(block, bytes);
+  ASAN_UNPOISON_MEMORY_REGION(block, bytes);
   std::memset(block, 0xff, bytes);
 }
 
 void GuardedMemory::end_life(std::byte* block, int64_t bytes) {
-  __asan_poison_memory_region(block, round_up(bytes, kGapBytes));
+  ASAN_POISON_MEMORY_REGION(block, round_up(bytes, kGapBytes));
 }
 
 GuardedMemory::Open::Open(const GuardedMemory& memory) : memory_(memory) {

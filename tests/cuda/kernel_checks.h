@@ -5,6 +5,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -15,8 +17,17 @@
 namespace shardwright::cuda {
 
 struct KernelCheck {
-  const char* name;
-  void (*run)(Scratch& scratch);  // Throws if the kernel is wrong.
+  std::string name;
+  std::function<void(Scratch& scratch)> run;  // Throws if the kernel is wrong.
+
+  void run_on(Gpu& gpu) const {
+    const std::shared_ptr<Stream> stream = gpu.new_stream();
+    {
+      Scratch scratch(*stream);
+      run(scratch);
+    }
+    stream->synchronize();  // So that the memory is free for the next.
+  }
 };
 
 std::vector<KernelCheck> lookup_checks();

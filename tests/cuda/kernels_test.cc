@@ -7,11 +7,7 @@ namespace {
 
 class Kernels : public GpuTest, public testing::WithParamInterface<KernelCheck> {};
 
-TEST_P(Kernels, MatchAPlainLoop) {
-  const std::shared_ptr<Stream> stream = open_gpu(gpu_count() - 1).new_stream();
-  Scratch scratch(*stream);
-  EXPECT_NO_THROW(GetParam().run(scratch));
-}
+TEST_P(Kernels, MatchAPlainLoop) { EXPECT_NO_THROW(GetParam().run_on(open_gpu(gpu_count() - 1))); }
 
 INSTANTIATE_TEST_SUITE_P(Cuda, Kernels, testing::ValuesIn(kernel_checks()),
                          [](const auto& test) { return test.param.name; });

@@ -6,9 +6,11 @@
 #include <fmt/format.h>
 
 #include "shardwright/core/random.h"
+#include "shardwright/quant/cuda/lookups.h"
 #include "shardwright/quant/row_codec.h"
 #include "shardwright/tests/cuda/canvas.h"
 #include "shardwright/tests/cuda/kernel_checks.h"
+#include "shardwright/tests/cuda/tunings.h"
 
 namespace shardwright::cuda {
 namespace {
@@ -33,6 +35,7 @@ struct Problem {
   ScalarType output_type = ScalarType::kFloat32;
   Arrangement arrangement = Arrangement::kAligned;
   std::vector<int64_t> first_ids;  // In place of random ones.
+  bool has_extreme_rows = false;
 };
 
 // A problem's data on the GPU, and its answer by a plain loop.
@@ -64,7 +67,11 @@ class Trial {
     rows_.assign(kShardRows * stride_, std::byte{0xff});  // The padding must not matter.
     std::vector<float> values(problem_.dim);
     for (int64_t row = 0; row < kShardRows; ++row) {
-      for (float& value : values) value = static_cast<float>(random.unit() - 0.3) * 5;
+      // From scales that are the least subnormal fp16 to those near the largest.
+      const float size =
+          problem_.has_extreme_rows ? std::ldexp(1.3F, static_cast<int>(row) - 21) : 5;
+      for (float& value : values) value = static_cast<float>(random.unit() - 0.3) * size;
+      if (problem_.has_extreme_rows) values.back() = -0.0F;
       quantize_row(problem_.type, values, &rows_[row * stride_]);
     }
     for (int64_t id = 0; problem_.remapping_bytes > 0 && id < id_count(); ++id) {
@@ -142,18 +149,18 @@ class Trial {
   std::vector<float> weights_;
 };
 
-// All in one launch. A pooled problem's number is its output's.
+// All in one call. A pooled problem's number is its output's.
 Faults solve(const std::vector<Problem>& problems, Scratch& scratch) {
   Random random(problems.size());
   std::vector<Trial> trials;
-  TaskList<LookupTask> tasks;
+  Lookups lookups;
   for (const Problem& problem : problems) {
     LookupTask task = trials.emplace_back(problem, random, scratch).task;
     if (!problem.is_sequence) task.output = static_cast<int32_t>(trials.size() - 1);
-    tasks.add(task);
+    lookups.add(task, static_cast<double>(random.between(1, 100)));
   }
   Faults* faults = no_faults(scratch);
-  scratch.stream().launch(LookupKernel{tasks.upload(scratch), faults});
+  lookups.launch(scratch, faults);
   for (const Trial& trial : trials) trial.verify();
   return fetch(faults, 1, scratch).front();
 }
@@ -182,6 +189,33 @@ void every_type_width_and_rule(Scratch& scratch) {
   }
   const Faults faults = solve(problems, scratch);
   require_equal(static_cast<int64_t>(faults.bad_ids + faults.malformed), 0, "the faults");
+}
+
+// Every kernel can take these, so none is left to the general one.
+void plain_bags_of_every_type_width_and_length(Scratch& scratch) {
+  Random random(2);
+  std::vector<Problem> problems;
+  for (const DataType type : kDataTypes) {
+    for (const int64_t dim : {1, 3, 4, 11, 12, 13, 16, 27, 29, 64, 124, 125, 128, 129, 257}) {
+      problems.push_back(
+          {.type = type,
+           .dim = dim,
+           .is_mean = random.chance(0.5),
+           .first_row = random.between(0, 1) * 10,
+           .has_wide_ids = random.chance(0.5),
+           .output_type = dim % 2 == 0 ? ScalarType::kFloat32 : ScalarType::kBFloat16,
+           .arrangement = static_cast<Arrangement>(random.between(0, 2)),
+           .has_extreme_rows = random.chance(0.5)});
+    }
+    std::vector<int64_t> mostly_one(301);
+    for (int64_t& length : mostly_one) length = random.chance(0.9) ? 1 : random.between(0, 3);
+    problems.push_back({.type = type, .dim = 3, .lengths = mostly_one, .has_extreme_rows = true});
+    problems.push_back(
+        {.type = type, .dim = 21, .lengths = std::vector<int64_t>(67, 1), .is_sequence = true});
+    problems.push_back({.type = type, .dim = 7, .lengths = std::vector<int64_t>(200)});
+    problems.push_back({.type = type, .dim = 131, .lengths = {0, 3001, 0, 1}, .is_mean = true});
+  }
+  require_equal(static_cast<int64_t>(solve(problems, scratch).bad_ids), 0, "the bad ids");
 }
 
 void bad_ids_are_counted_and_never_read(Scratch& scratch) {
@@ -215,21 +249,35 @@ void a_bag_longer_than_its_position_weights_is_flagged(Scratch& scratch) {
   trial.task.output = 0;
   trial.task.position_count = kPositions - 1;
   trial.task.weights.data = scratch.upload(std::vector<float>(kPositions - 1));
-  TaskList<LookupTask> tasks;
-  tasks.add(trial.task);
+  Lookups lookups;
+  lookups.add(trial.task, 1);
   Faults* faults = no_faults(scratch);
-  scratch.stream().launch(LookupKernel{tasks.upload(scratch), faults});
+  lookups.launch(scratch, faults);
   require_equal(fetch(faults, 1, scratch).front().malformed, Faults::kLongBag, "the flag");
 }
 
 }  // namespace
 
 std::vector<KernelCheck> lookup_checks() {
-  return {{"LookupOfEveryTypeWidthAndRule", every_type_width_and_rule},
-          {"BadIdsAreCountedAndNeverRead", bad_ids_are_counted_and_never_read},
-          {"IdsAndAddressesBeyond32Bits", ids_and_addresses_beyond_32_bits},
-          {"WideRowsInALargeBatch", wide_rows_in_a_large_batch},
-          {"ABagLongerThanItsPositionWeights", a_bag_longer_than_its_position_weights_is_flagged}};
+  const std::vector<KernelCheck> checks = {
+      {"EveryTypeWidthAndRule", every_type_width_and_rule},
+      {"PlainBagsOfEveryTypeWidthAndLength", plain_bags_of_every_type_width_and_length},
+      {"BadIdsAreCountedAndNeverRead", bad_ids_are_counted_and_never_read},
+      {"IdsAndAddressesBeyond32Bits", ids_and_addresses_beyond_32_bits},
+      {"WideRowsInALargeBatch", wide_rows_in_a_large_batch},
+      {"ABagLongerThanItsPositionWeights", a_bag_longer_than_its_position_weights_is_flagged}};
+  std::vector<KernelCheck> all;
+  for (const Tuning& forced : every_lookup_kernel()) {
+    const std::string kernel =
+        fmt::format("{}_{}x{}", *forced.kernel, forced.shape.threads, forced.shape.rows_in_flight);
+    for (const auto& [name, check] : checks) {
+      all.push_back({fmt::format("{}_{}", name, kernel), [forced, run = check](Scratch& scratch) {
+                       const WithTuning with(forced);
+                       run(scratch);
+                     }});
+    }
+  }
+  return all;
 }
 
 }  // namespace shardwright::cuda
