@@ -73,6 +73,7 @@ int run(std::span<const char* const> arguments, const RankSupport& support) {
 }
 
 int report(const char* message, int code) {
+  std::fflush(stdout);
   if (!leave_error_for_launcher(message)) std::fprintf(stderr, "error: %s\n", message);
   return code;
 }

@@ -14,7 +14,7 @@ struct Rendezvous {
   std::string master_address;
   int master_port = 0;
   bool launcher_hosts_store = false;  // Otherwise rank 0 does.
-  std::string attempt;  // Keeps a restarted group from reading its predecessor's keys.
+  std::string attempt;  // This node's count of restarts. Joining does not depend on it.
   std::optional<int> listening_socket;  // For rank 0's store, which takes it over.
 };
 

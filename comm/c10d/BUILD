@@ -11,6 +11,7 @@ sw_library(
     hdrs = [
         "adapter.h",
         "join.h",
+        "store.h",
     ],
     copts = ["-O1"],
     implementation_deps = with_cuda(

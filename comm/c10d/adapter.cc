@@ -1,6 +1,7 @@
 #include "shardwright/comm/c10d/adapter.h"
 
 #include <algorithm>
+#include <future>
 #include <string_view>
 #include <thread>
 #include <utility>
@@ -10,6 +11,8 @@
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "shardwright/comm/c10d/nccl.h"
+#include "shardwright/comm/c10d/store.h"
 #include "shardwright/comm/round.h"
 #include "shardwright/core/error.h"
 
@@ -18,7 +21,7 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// Keeps our messages apart from the caller's own on a shared group.
+// Keeps our messages apart from the caller's own on a shared Gloo group. NCCL has no tags.
 constexpr int kTag = 0x5357;
 
 c10::Device to_torch(DeviceId device) {
@@ -182,7 +185,41 @@ class C10dTransport final : public Transport {
   const bool sends_to_self_;
 };
 
+// Closing NCCL in good order waits for the other ranks of the host, however long they take.
+std::shared_ptr<Transport> dropped_within(milliseconds timeout, std::shared_ptr<Transport> owner) {
+  Transport* const transport = owner.get();
+  return {transport, [timeout, owner = std::move(owner)](Transport*) mutable {
+            std::packaged_task drop([last = std::move(owner)]() mutable { last.reset(); });
+            const std::future<void> dropped = drop.get_future();
+            std::thread dropper(std::move(drop));
+            dropped.wait_for(timeout) == std::future_status::ready ? dropper.join()
+                                                                   : dropper.detach();
+          }};
+}
+
+// On the caller's NCCL group, their messages could match ours, and its watchdog would end the
+// process at a failure. So that is used only where no other can be made.
+std::shared_ptr<Transport> cuda_transport_for(c10d::ProcessGroup& group, int gpu,
+                                              milliseconds timeout) {
+  const c10::intrusive_ptr<c10d::Backend> theirs = group.getBackend(c10::kCUDA);
+  if (!has_nccl() || theirs->getBackendName() != "nccl" || !group.getStore()) {
+    return make_transport(theirs, {DeviceType::kCuda, gpu});
+  }
+  C10dStore store(group.getStore());
+  const Rendezvous at{.rank = group.getRank(), .world_size = group.getSize()};
+  const std::string prefix =
+      call_the_roll(store, at.rank, at.world_size, Deadline::clock::now() + timeout);
+  return make_nccl_transport(store.under(prefix), at, gpu, timeout);
+}
+
 }  // namespace
+
+std::shared_ptr<Transport> make_nccl_transport(const c10::intrusive_ptr<c10d::Store>& keys,
+                                               const Rendezvous& rendezvous, int gpu,
+                                               milliseconds timeout) {
+  return dropped_within(timeout, make_transport(make_nccl_backend(keys, rendezvous, gpu, timeout),
+                                                {DeviceType::kCuda, gpu}));
+}
 
 std::shared_ptr<Transport> make_transport(const c10::intrusive_ptr<c10d::Backend>& backend,
                                           DeviceId device, bool sends_to_self) {
@@ -201,8 +238,8 @@ std::shared_ptr<Communicator> make_communicator(const c10::intrusive_ptr<c10d::P
     if (device.is_cuda() && backend->getBackendName() != "gloo") {
       const std::optional<at::Device> bound = group->getBoundDeviceId();
       const int usual = bound ? int{bound->index()} : cuda_index;
-      backends.make_cuda = [backend, usual](std::optional<int> gpu) {
-        return make_transport(backend, {DeviceType::kCuda, gpu.value_or(usual)});
+      backends.make_cuda = [group, usual, timeout](std::optional<int> gpu) {
+        return cuda_transport_for(*group, gpu.value_or(usual), timeout);
       };
     }
   }

@@ -8,8 +8,8 @@
 #include <c10/util/env.h>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
+#include "shardwright/comm/joining.h"
 #include "shardwright/comm/round.h"
-#include "shardwright/comm/sockets.h"
 #include "shardwright/core/error.h"
 #include "shardwright/core/text.h"
 
@@ -42,6 +42,8 @@ class OwnGroup final : public c10d::ProcessGroupNCCL {
 
 }  // namespace
 
+bool has_nccl() { return true; }
+
 c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const c10::intrusive_ptr<c10d::Store>& store,
                                                     const Rendezvous& rendezvous, int gpu,
                                                     std::chrono::milliseconds timeout) {
@@ -50,9 +52,7 @@ c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const c10::intrusive_ptr<c10
          "rank {} is to use cuda:{}, but sees {}; NCCL needs a GPU for each process",
          rendezvous.rank, gpu, counted(gpus, "GPU"));
   }
-  if (rendezvous.master_address == "localhost" || is_loopback(rendezvous.master_address)) {
-    c10::utils::set_env("NCCL_SOCKET_IFNAME", "=lo", /*overwrite=*/false);
-  }
+  keep_nccl_on_loopback(rendezvous);
   const auto options = c10d::ProcessGroupNCCL::Options::create();
   options->timeout = timeout;
   const WithoutWatchdog without_watchdog;

@@ -15,6 +15,8 @@ class Store;
 
 namespace shardwright {
 
+bool has_nccl();
+
 // Talks to nobody yet. The result has no watchdog thread, so a timeout or a failure is an exception
 // from wait() and not the end of the process. If the master is a loopback address, NCCL listens
 // only there too.

@@ -5,6 +5,8 @@
 
 namespace shardwright {
 
+bool has_nccl() { return false; }
+
 c10::intrusive_ptr<c10d::Backend> make_nccl_backend(
     const c10::intrusive_ptr<c10d::Store>& /*store*/, const Rendezvous& /*rendezvous*/, int /*gpu*/,
     std::chrono::milliseconds /*timeout*/) {

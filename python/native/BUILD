@@ -1,28 +1,21 @@
-load("//tools:rules.bzl", "sw_binary", "sw_library")
+load("//tools:rules.bzl", "sw_library")
+load(":extension.bzl", "python_extension")
 
+exports_files(["exports.map"])
+
+python_extension(name = "_native.so")
+
+# It only hands memory to the engine, so it is optimized lightly.
 sw_library(
-    name = "headers",
-    hdrs = glob(["*.h"]),
-)
-
-# The package's extension. It carries its own libstdc++ and exports one symbol, so it loads beside
-# whichever PyTorch the process has. It only hands memory to the engine, so it is optimized lightly.
-sw_binary(
-    name = "_native.so",
+    name = "bindings",
     srcs = glob(["*.cc"]),
-    additional_linker_inputs = ["exports.map"],
+    hdrs = glob(["*.h"]),
     copts = [
         "-O1",
         "-fvisibility=hidden",
     ],
-    linkopts = [
-        "-l:libstdc++.a",
-        "-Wl,--version-script=$(location exports.map)",
-        "-Wl,--strip-all",
-    ],
-    linkshared = True,
+    visibility = ["//tests/cuda/rehearsal:__pkg__"],
     deps = [
-        ":headers",
         "//cli:commands",
         "//comm",
         "//core",
@@ -34,4 +27,5 @@ sw_binary(
         "//sharding",
         "@nanobind",
     ],
+    alwayslink = True,
 )

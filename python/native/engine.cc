@@ -3,6 +3,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -19,9 +20,11 @@
 #include "shardwright/inference/shard.h"
 #include "shardwright/python/native/arrays.h"
 #include "shardwright/python/native/bindings.h"
+#include "shardwright/python/native/python_calls.h"
 #include "shardwright/python/native/python_transport.h"
 #include "shardwright/python/native/python_weights.h"
 #include "shardwright/quant/cuda/gpu.h"
+#include "shardwright/quant/cuda/tuning.h"
 #include "shardwright/sharding/sharded_model.h"
 
 namespace shardwright::python {
@@ -50,7 +53,20 @@ RuntimeOptions runtime_from(const std::string& text, const ProcessGroup* group) 
   if (const auto gpus = json.find("gpus")) {
     runtime.gpu.indices = gpus->as_list([](const JsonValue& index) { return index.as_int(0); });
   }
+  runtime.gpu.defer_errors = json.at("defer_errors").as_bool();
   return with_checkpoint_reader(std::move(runtime));
+}
+
+// The matrices, the sequences' lengths, and the number of skipped ids.
+template <typename Convert>
+nb::tuple list_outputs(const Outputs& outputs, const Convert& convert) {
+  nb::list values;
+  nb::list lengths;
+  for (const OutputTensor& matrix : outputs.matrices) {
+    values.append(convert(matrix.values));
+    if (matrix.lengths) lengths.append(convert(*matrix.lengths));
+  }
+  return nb::make_tuple(values, lengths, outputs.skipped_ids);
 }
 
 class Engine {
@@ -89,20 +105,44 @@ class Engine {
     return device.type == DeviceType::kCpu ? std::nullopt : std::optional(device.index);
   }
 
-  // `stream` is a cudaStream_t.
-  nb::tuple forward(const Batch& batch, uintptr_t stream) const {
+  // The outputs are DLPack capsules on the host, wherever they were looked up.
+  nb::tuple forward(const Batch& batch) const {
     const Outputs outputs = [&] {
       const nb::gil_scoped_release released;
-      return model_->forward(batch, {.stream = std::bit_cast<void*>(stream)});
+      return to_host(model_->forward(batch));
     }();
-    nb::list values;
-    nb::list lengths;
-    for (const OutputTensor& matrix : outputs.matrices) {
-      values.append(to_capsule(matrix.values));
-      if (matrix.lengths) lengths.append(to_capsule(*matrix.lengths));
-    }
-    return nb::make_tuple(values, lengths, outputs.skipped_ids);
+    return list_outputs(outputs, to_capsule);
   }
+
+  // `stream` is a cudaStream_t. The outputs are matrices from allocate(dtype, rows, columns), so
+  // that PyTorch's allocator knows which streams use them.
+  nb::tuple forward_on_gpu(const Batch& batch, uintptr_t stream, nb::handle allocate) const {
+    std::vector<nb::object> made;
+    const Outputs outputs = [&] {
+      const nb::gil_scoped_release released;
+      const DeviceId device = model_->output_device(batch);
+      const auto make = [&](ScalarType type, int64_t rows, int64_t columns) {
+        const nb::gil_scoped_acquire gil;
+        try {
+          made.push_back(allocate(name_of(type), rows, columns));
+        } catch (const nb::python_error& error) {
+          rethrow_as_error(error);
+        }
+        const auto address = nb::cast<uintptr_t>(made.back().attr("data_ptr")());
+        Tensor tensor{
+            MutableTensorView::matrix(std::bit_cast<std::byte*>(address), type, rows, columns)};
+        tensor.view.device = device;
+        return tensor;
+      };
+      return model_->forward(batch, {std::bit_cast<void*>(stream), make});
+    }();
+    // A call in a group may have started over, and so have made its outputs more than once.
+    auto next = made.end();
+    for (const OutputTensor& matrix : outputs.matrices) next -= matrix.lengths ? 2 : 1;
+    return list_outputs(outputs, [&](const Tensor& /*tensor*/) { return *next++; });
+  }
+
+  int64_t check_deferred() const { return model_->check_deferred(); }
 
   // Each one's name and width.
   auto outputs() const {
@@ -171,6 +211,11 @@ void bind_engine(nb::module_& module) {
           "options"_a, "group"_a.none());
 
   module.def("gpu_count", cuda::gpu_count, WithoutGil());
+  module.def("set_gpu_tuning",
+             [](std::string_view text) { cuda::set_tuning(cuda::parse_tuning(text)); });
+  module.def(
+      "gpu_peak_bytes_per_second",
+      [](int gpu) { return cuda::open_gpu(gpu).peak_bytes_per_second(); }, WithoutGil());
   nb::class_<Engine>(module, "Engine")
       .def_static("from_weights", Engine::from_weights)
       .def_static("from_file", Engine::from_file, WithoutGil())
@@ -179,6 +224,8 @@ void bind_engine(nb::module_& module) {
       .def("stop", &Engine::stop, WithoutGil())
       .def("gpu", &Engine::gpu)
       .def("forward", &Engine::forward)
+      .def("forward_on_gpu", &Engine::forward_on_gpu)
+      .def("check_deferred", &Engine::check_deferred, WithoutGil())
       .def("outputs", &Engine::outputs)
       .def(
           "live", [](const Engine& engine) { return &engine.model(); },

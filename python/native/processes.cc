@@ -9,8 +9,9 @@
 #include <vector>
 
 #include "shardwright/cli/program.h"
-#include "shardwright/comm/rendezvous.h"
 #include "shardwright/python/native/bindings.h"
+#include "shardwright/python/native/python_calls.h"
+#include "shardwright/python/native/python_join.h"
 #include "shardwright/python/native/python_transport.h"
 
 namespace shardwright::python {
@@ -18,32 +19,19 @@ namespace {
 
 using Seconds = std::chrono::duration<double>;
 
-ProcessGroup make_group(const std::vector<nb::handle>& transports, double timeout_seconds) {
+// make_cuda(gpu or None) returns a transport. Without `cpu` it is called at once.
+ProcessGroup make_group(nb::handle cpu, nb::handle make_cuda, double timeout_seconds) {
   Backends backends;
-  for (const nb::handle object : transports) {
-    const std::shared_ptr<Transport> transport = make_transport(object);
-    (transport->device().type == DeviceType::kCpu ? backends.cpu : backends.cuda) = transport;
+  if (!cpu.is_none()) backends.cpu = make_transport(cpu);
+  if (cpu.is_none()) {
+    backends.cuda = make_transport(make_cuda(nb::none()));
+  } else if (!make_cuda.is_none()) {
+    backends.make_cuda = [make = share(nb::borrow(make_cuda))](std::optional<int> gpu) {
+      return call_python([&] { return make_transport((*make)(gpu)); });
+    };
   }
   const auto timeout = std::chrono::round<std::chrono::milliseconds>(Seconds(timeout_seconds));
   return {std::make_shared<Communicator>(std::move(backends), timeout)};
-}
-
-std::shared_ptr<Communicator> join_through(nb::handle join, std::chrono::milliseconds timeout) {
-  const Rendezvous at = rendezvous_from_environment();
-  const nb::gil_scoped_acquire gil;
-  nb::dict fields;
-  fields["rank"] = at.rank;
-  fields["local_rank"] = at.local_rank;
-  fields["world_size"] = at.world_size;
-  fields["master_address"] = at.master_address;
-  fields["master_port"] = at.master_port;
-  fields["launcher_hosts_store"] = at.launcher_hosts_store;
-  fields["attempt"] = at.attempt;
-  fields["listening_socket"] = at.listening_socket;
-  const nb::object group = join(fields, Seconds(timeout).count());
-  if (nb::isinstance<nb::str>(group))
-    throw Error(ErrorKind::kUnavailable, nb::cast<std::string>(group));
-  return nb::cast<const ProcessGroup&>(group).communicator;
 }
 
 int run_command(const std::vector<nb::bytes>& arguments, const std::vector<nb::bytes>& rank_program,
@@ -61,11 +49,13 @@ int run_command(const std::vector<nb::bytes>& arguments, const std::vector<nb::b
 
 void bind_processes(nb::module_& module) {
   nb::class_<ProcessGroup>(module, "ProcessGroup")
-      .def("__init__", [](ProcessGroup* self, const std::vector<nb::handle>& transports,
-                          double timeout_seconds) {
-        new (self) ProcessGroup(make_group(transports, timeout_seconds));
-      });
-  module.def("close_transports", close_transports, WithoutGil());
+      .def(
+          "__init__",
+          [](ProcessGroup* self, nb::handle cpu, nb::handle make_cuda, double timeout_seconds) {
+            new (self) ProcessGroup(make_group(cpu, make_cuda, timeout_seconds));
+          },
+          nb::arg("cpu").none(), nb::arg("make_cuda").none(), nb::arg("timeout_seconds"));
+  module.def("close_transports", close_calls, WithoutGil());
   module.def("run_command", run_command);
 }
 

@@ -3,34 +3,18 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include <mutex>
 #include <optional>
-#include <shared_mutex>
 #include <string>
 
+#include "shardwright/comm/round.h"
 #include "shardwright/core/error.h"
 #include "shardwright/python/native/arrays.h"
+#include "shardwright/python/native/python_calls.h"
 
 namespace shardwright::python {
 namespace {
 
 namespace nb = nanobind;
-
-std::shared_mutex calls;  // Shared by those under way.
-bool closed = false;
-
-// Holds the GIL, of an interpreter that stays alive meanwhile.
-class InPython {
- public:
-  InPython() {
-    if (closed) fail(ErrorKind::kUnavailable, "Python is shutting down");
-    gil_.emplace();
-  }
-
- private:
-  const std::shared_lock<std::shared_mutex> lock_{calls};
-  std::optional<nb::gil_scoped_acquire> gil_;
-};
 
 // PyTorch has no read-only tensors, but does not write to what it sends or copies from.
 nb::object lend(const TensorView& view) {
@@ -41,19 +25,12 @@ nb::object lend(const TensorView& view) {
 class PythonTransport final : public Transport {
  public:
   explicit PythonTransport(nb::handle transport)
-      : transport_(transport),
+      : transport_(share(nb::borrow(transport))),
         rank_(nb::cast<int>(transport.attr("rank"))),
         world_size_(nb::cast<int>(transport.attr("world_size"))) {
     if (const auto index = nb::cast<std::optional<int>>(transport.attr("cuda_index"))) {
       device_ = {DeviceType::kCuda, *index};
     }
-    transport_.inc_ref();
-  }
-  PythonTransport(const PythonTransport&) = delete;
-  PythonTransport& operator=(const PythonTransport&) = delete;
-  ~PythonTransport() override {
-    const nb::gil_scoped_acquire gil;
-    transport_.dec_ref();
   }
 
   int rank() const override { return rank_; }
@@ -70,22 +47,26 @@ class PythonTransport final : public Transport {
     if (!moves) return;
     const InPython python;
     const double seconds = std::chrono::duration<double>(deadline - Deadline::clock::now()).count();
-    const nb::object failure = transport_.attr("exchange")(pieces(send), pieces(receive), seconds);
+    const nb::object failure = transport_->attr("exchange")(pieces(send), pieces(receive), seconds);
     if (!failure.is_none()) throw Error(ErrorKind::kUnavailable, nb::cast<std::string>(failure));
+  }
+
+  void give_up() noexcept override {
+    complaint_of([&] { call_python([&] { transport_->attr("give_up")(); }); });
   }
 
   Memory allocate(int64_t bytes) override {
     if (device_.type == DeviceType::kCpu) return Transport::allocate(bytes);
-    const InPython python;
-    const auto array = std::make_shared<nb::ndarray<>>(
-        nb::cast<nb::ndarray<>>(transport_.attr("allocate")(bytes)));
+    const auto array = call_python([&] {
+      return std::make_shared<nb::ndarray<>>(
+          nb::cast<nb::ndarray<>>(transport_->attr("allocate")(bytes)));
+    });
     return {array, static_cast<std::byte*>(array->data())};
   }
 
   void copy(const TensorView& from, const MutableTensorView& to) override {
     if (device_.type == DeviceType::kCpu) return Transport::copy(from, to);
-    const InPython python;
-    transport_.attr("copy")(lend(from), lend(to));
+    call_python([&] { transport_->attr("copy")(lend(from), lend(to)); });
   }
 
  private:
@@ -105,7 +86,7 @@ class PythonTransport final : public Transport {
     return list;
   }
 
-  const nb::handle transport_;
+  const SharedObject transport_;
   const int rank_;
   const int world_size_;
   DeviceId device_;
@@ -115,11 +96,6 @@ class PythonTransport final : public Transport {
 
 std::shared_ptr<Transport> make_transport(nb::handle transport) {
   return std::make_shared<PythonTransport>(transport);
-}
-
-void close_transports() {
-  const std::lock_guard lock(calls);
-  closed = true;
 }
 
 }  // namespace shardwright::python

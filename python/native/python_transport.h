@@ -18,8 +18,4 @@ struct ProcessGroup {
 // Wraps a _native._Transport. Make it with the GIL, and call it without.
 std::shared_ptr<Transport> make_transport(nanobind::handle transport);
 
-// Waits for the calls under way, and makes later ones fail without entering Python. Call it without
-// the GIL, before the interpreter shuts down.
-void close_transports();
-
 }  // namespace shardwright::python

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from shardwright._torch.conversion import convert
     from shardwright._torch.exporting import export
     from shardwright._torch.modules import ShardedEmbeddingBagCollection, ShardedEmbeddingCollection
-    from shardwright._torch.serving import Change, Stats, TableStats, reload, stats, update_rows
+    from shardwright._torch.serving import Change, Stats, TableStats, check_deferred, reload, stats, update_rows
     from shardwright._torch.sharding import quantize_inference_model, shard_quant_model, stop
     from shardwright._torch.weights import WrittenTable
 
@@ -40,6 +40,7 @@ __all__ = [
     "TableStats",
     "UnavailableError",
     "WrittenTable",
+    "check_deferred",
     "check_plan",
     "convert",
     "describe",
@@ -62,6 +63,7 @@ _TORCH_MODULES = {
     "Stats": "serving",
     "TableStats": "serving",
     "WrittenTable": "weights",
+    "check_deferred": "serving",
     "convert": "conversion",
     "export": "exporting",
     "quantize_inference_model": "sharding",

@@ -4,23 +4,22 @@ import os
 import signal
 import sys
 import warnings
-from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shardwright import _native
+from shardwright._errors import UnavailableError
+
+if TYPE_CHECKING:
+    from shardwright._torch.joining import Join
 
 
-def _join(rendezvous: dict[str, Any], timeout_seconds: float) -> _native.ProcessGroup | str:
-    """The group, or why it could not be joined."""
+def _make_join(rank: int, world_size: int, timeout_seconds: float) -> "Join":
     try:
         with warnings.catch_warnings(action="ignore"):  # PyTorch warns if NumPy is missing.
-            from shardwright._torch.joining import join
+            from shardwright._torch.joining import Join
     except ModuleNotFoundError as error:
-        return f"running a process per rank needs {error.name}, which is not installed"
-    try:
-        return join(rendezvous, timedelta(seconds=timeout_seconds))
-    except (OSError, RuntimeError) as error:
-        return f"join failed on rank {rendezvous['rank']}: " + str(error).partition("\n")[0]
+        raise UnavailableError(f"running a process per rank needs {error.name}, which is not installed") from error
+    return Join(rank, world_size, timeout_seconds)
 
 
 def main() -> int:
@@ -28,7 +27,10 @@ def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     arguments = [b"shardwright", *map(os.fsencode, sys.argv[1:])]
-    return _native.run_command(arguments, [os.fsencode(sys.executable), b"-P", b"-m", b"shardwright"], _join)
+    code = _native.run_command(arguments, [os.fsencode(sys.executable), b"-P", b"-m", b"shardwright"], _make_join)
+    if code != 0:
+        os._exit(code)  # A join that stalled has left a thread in PyTorch, for which Python's own exit could wait.
+    return code
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ sw_test(
         "//tests/support:errors",
         "//tests/support:mentions",
         "//tests/support:test_group",
+        "@libtorch",
     ],
 )
 

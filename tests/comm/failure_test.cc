@@ -5,6 +5,8 @@
 #include <thread>
 #include <vector>
 
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
 #include "shardwright/comm/c10d/join.h"
 #include "shardwright/tests/support/errors.h"
 #include "shardwright/tests/support/mentions.h"
@@ -68,6 +70,32 @@ TEST(Join, WaitsForRankZeroToDropAnEarlierGroup) {
     group.reset();
     at.listening_socket.reset();
     EXPECT_EQ(join_group(at)->world_size(), 2);
+  });
+}
+
+TEST(Join, UnderALaunchersStoreIgnoresWhatEachNodeCountsAndWhatEarlierGroupsLeft) {
+  // The first process is the launcher.
+  fork_ranks(3, [](Rendezvous at) {
+    if (at.rank == 0) {
+      const c10d::TCPStore store("127.0.0.1", {.port = static_cast<uint16_t>(at.master_port),
+                                               .isServer = true,
+                                               .waitWorkers = false,
+                                               .masterListenFd = at.listening_socket});
+      c10d::TCPStore watcher("127.0.0.1", {.port = static_cast<uint16_t>(at.master_port)});
+      return watcher.wait({"done/0", "done/1"}, std::chrono::seconds(60));
+    }
+    at = {at.rank - 1, 2, 0, at.master_address, at.master_port, /*launcher_hosts_store=*/true};
+    c10d::TCPStore store("127.0.0.1", {.port = static_cast<uint16_t>(at.master_port)});
+    if (at.rank == 1) {  // It once tried alone.
+      EXPECT_MENTIONS(timely_outage([&] { join_group(at, kTimeout); }), "rank 0 had not joined");
+      store.add("alone", 1);
+    }
+    store.wait({"alone"});
+    for (int restart = 0; restart < 2; ++restart) {
+      at.attempt = std::to_string(restart * at.rank);
+      EXPECT_NO_THROW(join_group(at, std::chrono::seconds(20))->barrier());
+    }
+    store.add("done/" + std::to_string(at.rank), 1);
   });
 }
 

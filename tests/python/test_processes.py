@@ -70,3 +70,35 @@ def test_the_command_starts_processes(run, command, files, tmp_path):
 def test_the_command_under_torchrun(root, command, files, tmp_path):
     result = torchrun(tmp_path, root, "--no-python", command, "verify", *files)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_command_joins_after_a_restart_that_only_one_node_has_counted(command, files, tmp_path):
+    """The node whose worker fails counts a restart. The other one starts its worker again without counting."""
+    worker = """
+        if [ ! -e started.$NODE ]; then
+            touch started.$NODE
+            [ $NODE = 1 ] && exec sleep 600
+            until [ -e started.1 ]; do sleep 0.1; done
+            exit 1
+        fi
+        echo $TORCHELASTIC_RESTART_COUNT >restarts.$NODE
+        exec "$@"
+    """
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1", "--no-python"]
+    launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--local-addr=127.0.0.1"]
+    agents = [
+        subprocess.Popen(
+            [*launcher, f"--rdzv-conf=is_host={node}", "sh", "-c", worker, "-", command, "verify", *files],
+            cwd=tmp_path,
+            env=os.environ | {"NODE": str(node)},
+        )
+        for node in range(2)
+    ]
+    try:
+        assert [agent.wait(300) for agent in agents] == [0, 0]
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert [(tmp_path / f"restarts.{node}").read_text() for node in range(2)] == ["1\n", "0\n"]

@@ -1,48 +1,56 @@
-"""Makes the `shardwright` command one rank of the group that torchrun, or --processes, has described."""
+"""The steps of comm/joining.h that need PyTorch, by which the `shardwright` command becomes a rank of a group."""
 
-import atexit
-import ipaddress
+import contextlib
 import os
-import socket
+from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from shardwright import _native
-from shardwright._torch.transport import over_group
+from shardwright._errors import UnavailableError
+from shardwright._torch.nccl import NcclTransport
+from shardwright._torch.transport import HostTransport
 
 
-def join(at: dict[str, Any], timeout: timedelta) -> _native.ProcessGroup:
-    """`at` has the fields of comm/rendezvous.h. With a master on loopback, nothing listens anywhere else."""
-    host = "127.0.0.1" if at["master_address"] == "localhost" else at["master_address"]
-    hosts_store = at["rank"] == 0 and not at["launcher_hosts_store"]
-    listener = at["listening_socket"] if hosts_store else None
-    if _is_loopback(host):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        if hosts_store and listener is None:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            listener = socket.create_server((host, at["master_port"]), family=family).detach()
-    store = dist.TCPStore(
-        host, at["master_port"], None, hosts_store, timeout, wait_for_workers=False, master_listen_fd=listener
-    )
-    # A launcher's store outlives groups, so each join has keys of its own.
-    attempt = f"shardwright/{at['attempt']}"
-    number = store.add(f"{attempt}/joins/{at['rank']}", 1)
-    keys = dist.PrefixStore(f"{attempt}/{number}", store)
-    has_gpus = _native.gpu_count() > 0 and torch.cuda.is_available()
-    backend = "cpu:gloo,cuda:nccl" if has_gpus else "gloo"  # NCCL starts only if it is used.
-    dist.init_process_group(backend, store=keys, rank=at["rank"], world_size=at["world_size"], timeout=timeout)
-    atexit.register(dist.destroy_process_group)
-    dist.all_reduce(torch.zeros(1))  # Rank 0 must not leave with the store while another is still joining.
-    assert dist.group.WORLD is not None
-    return over_group(dist.group.WORLD, timeout, at["local_rank"] if has_gpus else None)
+class Join:
+    def __init__(self, rank: int, world_size: int, timeout_seconds: float) -> None:
+        self._rank, self._world_size, self._timeout = rank, world_size, timedelta(seconds=timeout_seconds)
+
+    def open_store(self, host: str, port: int, is_server: bool, listening_socket: int | None) -> None:
+        self._store = dist.TCPStore(
+            host, port, None, is_server, self._timeout, wait_for_workers=False, master_listen_fd=listening_socket
+        )
+
+    def set(self, key: str, value: str) -> None:
+        self._store.set(key, value)
+
+    def get(self, key: str) -> str | None:
+        return self._store.get(key).decode() if self._store.check([key]) else None
+
+    def increment(self, key: str) -> int:
+        return int(self._store.add(key, 1))
+
+    def connect(self, prefix: str, interface: str, address: str) -> HostTransport:
+        self._keys = dist.PrefixStore(prefix, self._store)
+        gloo = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_device(address)]
+        options._timeout = self._timeout
+        options._threads = 1  # They run c10d's collectives, which the transport does not use.
+        with _without_standard_output():  # Gloo greets on it.
+            return HostTransport(gloo(self._keys, self._rank, self._world_size, options))
+
+    def make_cuda(self, gpu: int) -> NcclTransport:
+        if not dist.is_nccl_available():
+            raise UnavailableError("this PyTorch has no NCCL, which a process for each GPU needs")
+        return NcclTransport(self._keys, self._rank, self._world_size, gpu, self._timeout)
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:  # A name.
-        return False
+@contextlib.contextmanager
+def _without_standard_output() -> Iterator[None]:
+    with open(os.dup(1), "wb") as kept, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(kept.fileno(), 1)

@@ -14,21 +14,14 @@ from shardwright import _native
 from shardwright._config import Config
 from shardwright._errors import InvalidInputError
 from shardwright._torch.batches import native_batch
+from shardwright._torch.gpus import forward_on_gpu
 from shardwright._torch.module_part import ModulePart
-from shardwright._torch.weights import LazyState, ResidentRows
+from shardwright._torch.weights import DTYPES, LazyState, ResidentRows
 
 POOLED = "EmbeddingBagCollection"
 POSITION_WEIGHTED = "FeatureProcessedEmbeddingBagCollection"
 SEQUENCE = "EmbeddingCollection"
 
-_DTYPES = {
-    "uint8": torch.uint8,
-    "int32": torch.int32,
-    "int64": torch.int64,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "fp32": torch.float32,
-}
 _COUNT_LOCK = threading.Lock()
 
 
@@ -37,8 +30,7 @@ def weight_name(prefix: str, kind: str, table: str) -> str:
     return f"{prefix}{'embeddings' if kind == SEQUENCE else 'embedding_bags'}.{table}.weight"
 
 
-def _on(device: torch.device, capsule: object) -> torch.Tensor:
-    tensor = torch.from_dlpack(capsule)
+def _on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.device == device else tensor.to(device)
 
 
@@ -65,8 +57,10 @@ class ShardedCollection(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         self.skipped_ids = 0  # In all calls so far, under bad_ids="skip".
         self._part = part
         self._engine = part.select_from(engine)
-        self._gpu = engine.gpu()
-        self._device = torch.device("cpu") if self._gpu is None else torch.device("cuda", self._gpu)
+        gpu = engine.gpu()
+        # A PyTorch without CUDA gets the outputs of a GPU on the host.
+        self._gpu = torch.device("cuda", gpu) if gpu is not None and torch.cuda.is_available() else None
+        self._device = self._gpu or torch.device("cpu")
         self._names = [name for name, _ in self._engine.outputs()]
         tables = self.module_config["tables"]
         self._features: list[str] = [feature for table in tables for feature in table["feature_names"]]
@@ -91,11 +85,15 @@ class ShardedCollection(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         return self._engine.live()
 
     def output_dtype(self) -> torch.dtype:
-        return _DTYPES[self._part.output_type]
+        return DTYPES[self._part.output_type]
 
     def stop(self) -> None:
         """See `shardwright.stop`."""
         self._engine.stop()
+
+    def check_deferred(self) -> int:
+        """See `shardwright.check_deferred`."""
+        return self._engine.check_deferred()
 
     def extra_repr(self) -> str:
         table_plans = self._part.plan_in(self.live)["plan"][self.module_config["path"]]
@@ -122,8 +120,11 @@ class ShardedCollection(torch.nn.Module):  # type: ignore[misc, unused-ignore]
             self._engine.sit_out()  # The other ranks of a group are waiting for this one's shards.
             raise
         ids = features.values()
-        stream = torch.cuda.current_stream(ids.device if ids.is_cuda else self._gpu).cuda_stream if on_gpu else 0
-        matrices, lengths, skipped = self._engine.forward(batch, stream)
+        if self._gpu is None:
+            capsules, length_capsules, skipped = self._engine.forward(batch)
+            matrices, lengths = list(map(torch.from_dlpack, capsules)), list(map(torch.from_dlpack, length_capsules))
+        else:
+            matrices, lengths, skipped = forward_on_gpu(self._engine, batch, ids.device if ids.is_cuda else self._gpu)
         if skipped:
             with _COUNT_LOCK:
                 self.skipped_ids += skipped
@@ -138,7 +139,7 @@ class ShardedCollection(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         weights = self.live.weights()
         for name, dtype, shape in weights.specs():
             if name.startswith(self._part.prefix):
-                rows = ResidentRows(weights, name, _DTYPES[dtype], shape)
+                rows = ResidentRows(weights, name, DTYPES[dtype], shape)
                 key = prefix + name.removeprefix(self._part.prefix)
                 destination[key] = rows if isinstance(destination, LazyState) else rows.read(0, shape[0])
 

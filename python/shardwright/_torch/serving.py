@@ -110,6 +110,15 @@ def stats(model: torch.nn.Module, since: Stats | None = None) -> Stats:
     )
 
 
+def check_deferred(model: torch.nn.Module) -> int:
+    """Under `defer_errors`: waits for the GPUs, and raises if any batch since the last check was bad.
+
+    Returns:
+        The ids that were skipped since then, under bad_ids="skip".
+    """
+    return sum(module.check_deferred() for module in _sharded(model))
+
+
 def _sharded(model: torch.nn.Module) -> list[ShardedCollection]:
     if not isinstance(model, torch.nn.Module):
         raise InvalidInputError(f"the model is a {type(model).__name__}, but must be a torch.nn.Module")

@@ -9,7 +9,7 @@ import torch
 from torchrec.inference.modules import DEFAULT_SHARDERS
 
 from shardwright import _native, _planning
-from shardwright._config import Path, to_json
+from shardwright._config import Config, Path, to_json
 from shardwright._data_types import output_type, state_stored_types
 from shardwright._describe import ModelOptions, Size, describe, override_topology
 from shardwright._errors import InvalidInputError
@@ -41,6 +41,7 @@ def shard_quant_model(
     threads: int = 0,
     bad_ids: Literal["error", "skip"] = "error",
     gpus: Sequence[int] | None = None,
+    defer_errors: bool = False,
     process_group: "torch.distributed.ProcessGroup | None" = None,
     source_rank: int | None = None,
     timeout: timedelta = timedelta(seconds=60),
@@ -54,7 +55,7 @@ def shard_quant_model(
     Args:
         model: A TorchRec model: float, quantized by TorchRec, or sharded by this function. It may be a collection.
         world_size: The number of ranks. By default the plan's or the group's, else 1.
-        compute_device: "cpu" or "cuda". By default "cuda" if this build and this machine can use it.
+        compute_device: "cpu" or "cuda". By default "cuda" if every rank has a GPU of its own, or one in `gpus`.
         sharding_device: Not needed.
         sharders: None, or TorchRec's defaults. Others are refused.
         device_memory_size: Each rank's memory: bytes, or text such as "16GiB".
@@ -66,6 +67,8 @@ def shard_quant_model(
         threads: For loading and for lookups. By default one for each CPU.
         bad_ids: An id outside its table raises, or is skipped and counted in its collection's `skipped_ids`.
         gpus: The GPU of each rank, or one for all. By default rank r has GPU r or, in a group, the current one.
+        defer_errors: On GPUs, a call returns once its work is queued. A bad batch then gives outputs with no meaning,
+            and the next `check_deferred` raises.
         process_group: Makes this process one rank of the group, with only that rank's shards. Every rank must make
             this call, and all return or all raise. Each then passes its own batches, and ends with `stop`.
         source_rank: The one rank of the group whose weights are read. It sends the others their shards.
@@ -76,15 +79,12 @@ def shard_quant_model(
         The model, and the plan with every shard stated.
     """
     del sharding_device
-    ranks = Ranks(process_group, source_rank)
+    ranks = Ranks(process_group, source_rank, gpus)
     with ranks.agreeing():
         _refuse_custom_sharders(sharders)
         if not isinstance(model, torch.nn.Module):
             raise InvalidInputError(f"the model is a {type(model).__name__}, but must be a torch.nn.Module")
         collections = find_collections(model)
-        if compute_device is None:
-            machine = {"compute_device": "cuda" if ranks.can_use_gpus() else "cpu"}
-            compute_device = override_topology(machine, options.get("topology")).get("compute_device")
         config = describe(
             model,
             world_size=world_size,
@@ -94,12 +94,19 @@ def shard_quant_model(
             **options,
         )
         config["topology"] = topology = ranks.complete(config.get("topology", {}))
-        if topology.get("compute_device") == "cuda" and torch.cuda.is_available():
-            topology.setdefault("memory", torch.cuda.get_device_properties(gpus[0] if gpus else None).total_memory)
-        elif topology.get("compute_device") != "cuda" and ddr_cap is not None:
-            topology["memory"] = ddr_cap
         supplied = None if sharding_plan is None else as_plan(sharding_plan)
-        runtime = ranks.runtime(threads, bad_ids, gpus, timeout)
+        rank_count = _count_ranks(topology, supplied)
+        if compute_device is None:
+            machine = {"compute_device": ranks.default_device(rank_count)}
+            topology["compute_device"] = override_topology(machine, options.get("topology")).get(
+                "compute_device", "cpu"
+            )
+        if topology.get("compute_device") != "cuda":
+            if ddr_cap is not None:
+                topology["memory"] = ddr_cap
+        elif "memory" not in topology and (memory := ranks.gpu_memory(rank_count)):
+            topology["memory"] = memory if len(set(memory)) > 1 else memory[0]
+        runtime = ranks.runtime(threads, bad_ids, defer_errors, timeout)
         state = LazyState()
         if not ranks.reads_weights:
             checkpoint = None
@@ -167,6 +174,16 @@ def stop(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, ShardedCollection):
             module.stop()
+
+
+def _count_ranks(topology: Config, plan: Plan | None) -> int:
+    """As the engine will count them."""
+    memory = topology.get("memory")
+    listed = len(memory) if isinstance(memory, list) and len(memory) > 1 else 0
+    if stated := topology.get("world_size") or listed or (plan and plan.world_size):
+        return int(stated)
+    tables = [] if plan is None else [table for tables in plan.plan.values() for table in tables.values()]
+    return 1 + max((rank for table in tables for rank in table.ranks), default=0)
 
 
 def _refuse_custom_sharders(sharders: Sequence[object] | None) -> None:

@@ -14,6 +14,15 @@ from shardwright import _native
 from shardwright._config import Config, Path, to_json
 from shardwright._errors import InvalidInputError
 
+# By the engine's names.
+DTYPES = {
+    "uint8": torch.uint8,
+    "int32": torch.int32,
+    "int64": torch.int64,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+}
 _SAFETENSORS_TYPES = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
