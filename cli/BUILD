@@ -37,16 +37,24 @@ sw_library(
         "//planner",
         "//planner/report",
         "//quant/cpu",
+        "//quant/cuda",
         "//sharding",
     ],
 )
 
+sw_library(
+    name = "main",
+    srcs = ["main.cc"],
+    visibility = ["//tests/cuda/rehearsal:__pkg__"],
+    deps = [":commands"],
+    alwayslink = True,
+)
+
 sw_binary(
     name = "shardwright",
-    srcs = ["main.cc"],
     data = [":shardwright-rank"],
     visibility = ["//visibility:public"],
-    deps = [":commands"],
+    deps = [":main"],
 )
 
 sw_binary(

@@ -1,11 +1,11 @@
 #include <algorithm>
-#include <chrono>
 
 #include <fmt/format.h>
 
 #include "shardwright/cli/group_command.h"
-#include "shardwright/cli/latency.h"
+#include "shardwright/cli/probe_timing.h"
 #include "shardwright/cli/progress_line.h"
+#include "shardwright/cli/shared_flags.h"
 #include "shardwright/core/limits.h"
 #include "shardwright/formats/json.h"
 #include "shardwright/formats/output_file.h"
@@ -13,57 +13,14 @@
 #include "shardwright/inference/calibration/fit.h"
 #include "shardwright/inference/random_batch.h"
 #include "shardwright/quant/cpu/instruction_sets.h"
+#include "shardwright/quant/cuda/gpu.h"
+#include "shardwright/sharding/device/gpu_ranks.h"
 
 namespace shardwright::cli {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-using Seconds = std::chrono::duration<double>;
-
 constexpr double kMostSeconds = 600;
 constexpr double kShareForLookups = 0.7;  // Of the time, if messages are measured too.
-constexpr size_t kFewestBatches = 3;
-constexpr int64_t kMostBatchBytes = int64_t{64} << 20;
-
-// As many as can be made in the time.
-std::vector<Batch> make_batches(const Model& model, double seconds, int rank) {
-  const auto deadline = Clock::now() + Seconds(seconds);
-  std::vector<Batch> batches;
-  int64_t bytes = 0;
-  while (batches.size() < kFewestBatches || (Clock::now() < deadline && bytes < kMostBatchBytes)) {
-    const Batch& batch =
-        batches.emplace_back(make_random_batch(model, {batches.size() * kMaxWorldSize + rank}));
-    bytes += batch.values.size_bytes() + batch.lengths->size_bytes() +
-             std::ssize(batch.keys) * int64_t{sizeof(std::string)};
-  }
-  return batches;
-}
-
-// Each batch is looked up once, and the first third only fill the cache. Making an id takes about
-// as long as looking it up twice.
-Measurement time_lookups(const Probe& probe, double seconds) {
-  const ShardedModel model = probe.load({.threads = 1});
-  const std::vector<Batch> batches = make_batches(model.model(), seconds * 2 / 3, 0);
-  const int64_t warmup_calls = std::ssize(batches) / 3;
-  const Latency latency =
-      time_forward(model, batches, {warmup_calls, std::ssize(batches) - warmup_calls}, Ranks{});
-  return {probe, latency.p50_us / 1000};
-}
-
-// Every rank calls it. The result is rank 0's.
-Measurement time_messages(const Probe& probe, double seconds, const Ranks& ranks) {
-  std::vector<Batch> batches;
-  ranks.together("calibrate", [&] {
-    if (!ranks.has_batch(probe.topology.serving, true)) return;
-    batches = make_batches(probe.model(), seconds / 10, ranks.rank());
-  });
-  const ShardedModel model = probe.load({.threads = 1, .group = ranks.group});
-  Latency latency;
-  ranks.look_up(model, [&] {
-    if (!batches.empty()) latency = time_forward(model, batches, {.seconds = seconds * 0.9}, ranks);
-  });
-  return {probe, latency.p50_us / 1000};
-}
 
 void write_probes(std::span<const Measurement> measurements, const CostConstants& costs,
                   JsonWriter& json) {
@@ -92,18 +49,22 @@ class CalibrateCommand final : public GroupCommand {
                 if (seconds_ > 0 && seconds_ <= kMostSeconds) return;
                 refuse("{} is not above 0 and at most {}", seconds_, kMostSeconds);
               });
-    flags.add({"--device", "DEVICE", "Only cpu can be measured"}, [](const std::string& text) {
-      if (parse_enum<DeviceType>(text) == DeviceType::kCpu) return;
-      refuse(
-          "only cpu can be calibrated, not {}. For GPUs, start from a profile in "
-          "configs/topologies/, and compare the scores of `check` with the times of `bench`",
-          in_quotes(text));
+    flags.add({"--device", "DEVICE", "cpu or cuda. Default: cpu"}, [this](const std::string& text) {
+      const std::optional<DeviceType> device = parse_enum<DeviceType>(text);
+      if (!device) refuse("{} is not one of {}", in_quotes(text), allowed_words<DeviceType>());
+      device_ = *device;
+      choose_processes();
     });
+    declare_gpus(flags, gpus_);
+    flags.add_whole({"--max-batch-size", "N", "Shrink the probes, to try the command out"},
+                    max_batch_size_, int64_t{1});
+    flags.add_whole({"--max-rows", "N", "Shrink their tables, to fit this machine"}, max_rows_,
+                    int64_t{1});
     flags.section("PROCESSES");
-    flags.add({"--world-size", "N", "How many exchange messages. Default: 2; 1 measures none"},
+    flags.add({"--world-size", "N", "How many exchange messages. Default: 2, or 1 with one GPU"},
               [this](const std::string& text) {
                 world_size_ = static_cast<int>(parse_whole_number(text, 1, kMaxWorldSize));
-                ranks_.start_processes = world_size_ > 1;
+                choose_processes();
               });
     flags.add_whole({"--local-world-size", "N", "Ranks per host. Default: as the launcher says"},
                     local_world_size_, 1, kMaxWorldSize);
@@ -111,7 +72,7 @@ class CalibrateCommand final : public GroupCommand {
   }
 
   int count_ranks() const override {
-    const int count = world_size_.value_or(2);
+    const int count = world_size_to_start();
     if (local_world_size_.value_or(count) < count) {
       refuse("--local-world-size is {}, but all {} ranks would be on this host; use torchrun",
              *local_world_size_, count);
@@ -134,7 +95,7 @@ class CalibrateCommand final : public GroupCommand {
     const std::string about = describe(topology.costs);
     JsonWriter json;
     json.begin_object().field("version", kFormatVersion).field("about", about);
-    write_topology_fields(topology, json.field("compute_device", DeviceType::kCpu));
+    write_topology_fields(topology, json.field("compute_device", device_));
     if (file) {
       file->write(json.end().finish());
       file->commit();
@@ -147,13 +108,29 @@ class CalibrateCommand final : public GroupCommand {
   }
 
  private:
+  bool on_cpu() const { return device_ == DeviceType::kCpu; }
+  int world_size_to_start() const {
+    return world_size_.value_or(on_cpu() || cuda::gpu_count() > 1 ? 2 : 1);
+  }
+  void choose_processes() { ranks_.start_processes = world_size_to_start() > 1; }
+  int first_gpu() const { return named_gpu(gpus_, 0, ranks_.world_size()).value_or(0); }
+
+  std::vector<Probe> shrunk(std::vector<Probe> probes) const {
+    for (Probe& probe : probes) {
+      probe.rows = std::min(probe.rows, max_rows_.value_or(kUnlimited));
+      probe.batch_size = std::min(probe.batch_size, max_batch_size_.value_or(kUnlimited));
+    }
+    return probes;
+  }
+
   void measure() {
     const int world_size = ranks_.world_size();
     const int on_host = local_world_size_.value_or(ranks_.ranks_on_host().value_or(world_size));
     const auto on_first_host = static_cast<int>(ranks_.gather({on_host})[0][0]);
-    const std::vector<Probe> alone = lookup_probes();
+    const std::vector<Probe> alone = shrunk(on_cpu() ? lookup_probes() : gpu_lookup_probes());
     const std::vector<Probe> joint =
-        world_size > 1 ? message_probes(world_size, on_first_host) : std::vector<Probe>();
+        world_size > 1 ? shrunk(message_probes(world_size, on_first_host, device_))
+                       : std::vector<Probe>();
     const double alone_seconds = seconds_ * (joint.empty() ? 1 : kShareForLookups);
 
     ProgressLine line("Calibrating");
@@ -163,13 +140,15 @@ class CalibrateCommand final : public GroupCommand {
       if (ranks_.rank() != 0) return;
       for (const Probe& probe : alone) {
         check();
-        lookups_.push_back(time_lookups(probe, alone_seconds / static_cast<double>(alone.size())));
+        const double seconds = alone_seconds / static_cast<double>(alone.size());
+        lookups_.push_back(on_cpu() ? time_lookups(probe, seconds)
+                                    : time_gpu_lookups(probe, seconds, first_gpu()));
         progress.add(1);
       }
     });
     for (const Probe& probe : joint) {
       const double seconds = (seconds_ - alone_seconds) / static_cast<double>(joint.size());
-      messages_.push_back(time_messages(probe, seconds, ranks_));
+      messages_.push_back(time_messages(probe, seconds, ranks_, gpus_));
       progress.add(1);
     }
   }
@@ -186,9 +165,11 @@ class CalibrateCommand final : public GroupCommand {
           fmt::format("between {} processes on {}, {}", group.world_size,
                       counted(group.host_of(group.world_size - 1) + 1, "host"), fitted(messages_));
     }
-    return fmt::format(
-        "Measured by `shardwright calibrate`. Lookups: on one thread with {}, {}. Messages: {}.",
-        active_instruction_set(), fitted(lookups_), messages);
+    const std::string where = on_cpu() ? fmt::format("one thread with {}", active_instruction_set())
+                                       : "one " + cuda::open_gpu(first_gpu()).name();
+    return fmt::format("Measured by `shardwright calibrate`{}. Lookups: on {}, {}. Messages: {}.",
+                       max_rows_ || max_batch_size_ ? ", with shrunken probes" : "", where,
+                       fitted(lookups_), messages);
   }
 
   void print_probes(const CostConstants& costs) const {
@@ -202,6 +183,10 @@ class CalibrateCommand final : public GroupCommand {
   std::optional<std::string> output_;
   bool json_ = false;
   double seconds_ = 25;
+  DeviceType device_ = DeviceType::kCpu;
+  GpuOptions gpus_;
+  std::optional<int64_t> max_batch_size_;
+  std::optional<int64_t> max_rows_;
   std::optional<int> world_size_;
   std::optional<int> local_world_size_;
 

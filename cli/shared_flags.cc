@@ -79,12 +79,16 @@ void SharedFlags::declare(FlagSet& flags) {
 
   flags.section("RUNNING");
   flags.add_whole({"--threads", "N", "Default: one per CPU"}, runtime.threads, 0);
-  flags.add(
-      {"--gpus", "LIST", "The GPU of each rank, such as 2,3, or one for all. Default: 0,1,..."},
-      [this](const std::string& text) { runtime.gpu.indices = parse_indices(text); });
+  declare_gpus(flags, runtime.gpu);
   flags.add_enum<BadIds>({"--bad-ids", "POLICY", "error (default), or skip and count them"},
                          runtime.bad_ids);
   flags.add_whole({"--seed", "N", "For random weights and batches"}, seed, int64_t{0});
+}
+
+void declare_gpus(FlagSet& flags, GpuOptions& gpus) {
+  flags.add(
+      {"--gpus", "LIST", "The GPU of each rank, such as 2,3, or one for all. Default: 0,1,..."},
+      [&gpus](const std::string& text) { gpus.indices = parse_indices(text); });
 }
 
 Config SharedFlags::read_config() const {

@@ -17,6 +17,9 @@ namespace shardwright::cli {
 // "fp32", "fp16" or "bf16", or PyTorch's names for them.
 ScalarType parse_float_type(const std::string& text);
 
+// --gpus alone.
+void declare_gpus(FlagSet& flags, GpuOptions& gpus);
+
 struct SharedFlags {
   std::string config_path;
 

@@ -130,11 +130,40 @@ std::vector<Probe> lookup_probes() {
   return probes;
 }
 
-std::vector<Probe> message_probes(int world_size, int local_world_size) {
+std::vector<Probe> gpu_lookup_probes() {
+  std::vector<Probe> probes;
+  for (const double pooling_factor : {1, 6, 40}) {
+    // One or two million ids in each batch.
+    const int64_t samples = pooling_factor == 1 ? 32'768 : pooling_factor == 6 ? 8192 : 2048;
+    const auto add = [&](int64_t rows, int64_t dim, DataType type = DataType::kInt8) -> Probe& {
+      return probes.emplace_back(
+          Probe{.rows = rows,
+                .dim = dim,
+                .type = type,
+                .pooling_factor = pooling_factor,
+                .batch_size = samples,
+                .topology = complete_topology({.compute_device = DeviceType::kCuda})});
+    };
+    for (const int64_t dim : {8, 128, 32, 256}) {
+      for (const int64_t rows : {int64_t{500}, many_rows(dim)}) add(rows, dim);
+    }
+    for (const DataType type : {DataType::kInt4, DataType::kFp16})
+      add(many_rows(96, type), 96, type);
+    for (const int64_t batch_size : {2, 256}) {
+      Probe& many_tables = add(2000, 64);
+      many_tables.tables = 201;
+      many_tables.batch_size = batch_size;
+    }
+  }
+  return probes;
+}
+
+std::vector<Probe> message_probes(int world_size, int local_world_size, DeviceType device) {
   const Probe base{.tables = static_cast<int>(round_up(16, world_size)),
                    .dim = 64,
                    .topology = complete_topology({.world_size = world_size,
                                                   .local_world_size = local_world_size,
+                                                  .compute_device = device,
                                                   .serving = Serving::kPerRank})};
   std::vector<Probe> probes;
   const auto add = [&](int64_t samples_on_16_tables, double pooling_factor) -> Probe& {

@@ -38,7 +38,11 @@ struct Probe {
 // For one thread of one process. The largest takes about 400 MB.
 std::vector<Probe> lookup_probes();
 
+// For one GPU, whose batches must be large for its kernels to outweigh their launches.
+std::vector<Probe> gpu_lookup_probes();
+
 // For a group of two or more processes. Their tables stay in cache, so that messages dominate.
-std::vector<Probe> message_probes(int world_size, int local_world_size);
+std::vector<Probe> message_probes(int world_size, int local_world_size,
+                                  DeviceType device = DeviceType::kCpu);
 
 }  // namespace shardwright

@@ -5,10 +5,12 @@
 #include <thread>
 
 #include "shardwright/cli/program.h"
+#include "shardwright/formats/topology_json.h"
 #include "shardwright/inference/memory_weights.h"
 #include "shardwright/inference/random_batch.h"
 #include "shardwright/quant/cuda/transfer.h"
 #include "shardwright/tests/cuda/gpu_test.h"
+#include "shardwright/tests/cuda/tunings.h"
 #include "shardwright/tests/support/config_case.h"
 #include "shardwright/tests/support/errors.h"
 #include "shardwright/tests/support/mentions.h"
@@ -74,6 +76,9 @@ template <typename Property>
 void for_problems(int first_seed, int count, const Property& property) {
   for (int seed = first_seed; seed < first_seed + count && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
+    // The batches are small, so by default most kernels would never be chosen.
+    const std::vector<cuda::Tuning> forced = cuda::every_lookup_kernel();
+    const cuda::WithTuning with(seed % 2 == 0 ? cuda::tuning() : forced[seed / 2 % forced.size()]);
     Problem problem(seed);
     property(problem);
   }
@@ -207,6 +212,14 @@ TEST_F(OnGpus, TheCommandsRunAndVerify) {
   EXPECT_MENTIONS(
       run({"bench", criteo, "--max-rows", "50", "--batch-size", "4", "--iterations", "2"}),
       ", CUDA\n");
+  const std::string calibrated = run({"calibrate", "--world-size", "1", "--seconds", "0.01",
+                                      "--max-rows", "20", "--max-batch-size", "1"});
+  ASSERT_EQ(calibrated.front(), '0') << calibrated;
+  const Topology measured =
+      parse_topology(parse_json(calibrated.substr(1, calibrated.rfind('}')), "the topology"));
+  EXPECT_EQ(measured.compute_device, DeviceType::kCuda);
+  EXPECT_TRUE(measured.costs.id_ns && measured.costs.write_gb_per_s);
+  EXPECT_FALSE(measured.costs.route_ns || measured.costs.intra_host_gb_per_s);
   EXPECT_MENTIONS(run({"verify", criteo, "--max-rows", "50", "--world-size", "3", "--gpus", "0,0"}),
                   "2 GPUs are named for 3 ranks");
   EXPECT_MENTIONS(run({"verify", criteo, "--max-rows", "50", "--world-size", "99"}),

@@ -54,7 +54,7 @@ TEST(Calibrate, RefusesBadUsageAndKeepsAnEarlierFile) {
     EXPECT_EQ(result.exit_code, 2) << cause;
     EXPECT_NE(result.err.find(cause), std::string::npos) << result.err;
   };
-  expect_refused({"-o", earlier, "--device", "cuda"}, "only cpu can be calibrated, not 'cuda'");
+  expect_refused({"-o", earlier, "--device", "tpu"}, "'tpu' is not one of cpu, cuda");
   expect_refused({"-o", earlier, "--seconds", "0"}, "above 0 and at most 600");
   expect_refused({"-o", earlier, "--world-size", "1000"}, "at most 256 ranks");
   expect_refused({"-o", earlier, "--local-world-size", "1"}, "all 2 ranks would be on this host");
