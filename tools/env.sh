@@ -36,5 +36,14 @@ shardwright_install_cuda() {
     shardwright_install "$SHARDWRIGHT_CUDA" cuda-packages.txt "the CUDA toolchain (about 6 GB, once)"
 }
 
+# shardwright_packaging MODULE ARGS...: runs a script of tools/packaging.
+shardwright_packaging() {
+  local version=0.17.2.4
+  local patchelf=$SHARDWRIGHT_CACHE/patchelf-$version python=$SHARDWRIGHT_ENV/bin/python
+  [[ -x $patchelf/bin/patchelf ]] ||
+    "$python" -I -m pip install --quiet --root-user-action=ignore --upgrade --target "$patchelf" "patchelf==$version" >&2
+  PATCHELF=$patchelf/bin/patchelf PYTHONPATH=$SHARDWRIGHT_ROOT exec "$python" -s -P -m "tools.packaging.$1" "${@:2}"
+}
+
 [[ -e $SHARDWRIGHT_ENV/.complete ]] ||
   shardwright_install "$SHARDWRIGHT_ENV" packages.txt "the toolchain (about 3 GB, once)" || exit 1

@@ -1,116 +1,64 @@
-"""Times the CUDA lookups beside FBGEMM's, or where that is not installed, beside PyTorch's embedding_bag.
+"""Times `forward` on a GPU beside FBGEMM's kernels: python -m bench.cuda.compare
 
-Usage, with a Python that has PyTorch for CUDA: compare.py PATH_TO_GPU_CHECK
-The workloads are those that gpu_check reports, and the rival is timed as it times itself.
+It prints a Markdown table, a line as each point is measured.
 """
 
-import importlib.util
-import json
-import statistics
-import subprocess
+import argparse
 import sys
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
-BATCHES = 4
-RUNS = 7
-CALLS_PER_RUN = 100
+from bench.cuda import contenders
+from bench.cuda.workloads import Batch, Workload, workloads
+from shardwright import _native
 
-Lookup = Callable[[torch.Tensor], torch.Tensor]
-
-
-@dataclass
-class Workload:
-    name: str
-    rows: int
-    batch_size: int
-    bag_length: int
-    tables: list[tuple[str, int]]
-    useful_bytes: int
-    peak_bytes_per_second: float
-    seconds: float
-
-    @property
-    def ids(self) -> int:
-        return len(self.tables) * self.batch_size * self.bag_length
+EXIT_SKIPPED = 77
 
 
-def fbgemm_lookup(workload: Workload, device: torch.device) -> Lookup:
-    """It checks ids, as we do, but is spared turning lengths into offsets."""
-    from fbgemm_gpu.split_embedding_configs import SparseType
-    from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
-    from fbgemm_gpu.split_table_batched_embeddings_ops_inference import IntNBitTableBatchedEmbeddingBagsCodegen
-
-    location = EmbeddingLocation.DEVICE if device.type == "cuda" else EmbeddingLocation.HOST
-    tables = IntNBitTableBatchedEmbeddingBagsCodegen(
-        [(f"t{t}", workload.rows, dim, SparseType[kind], location) for t, (kind, dim) in enumerate(workload.tables)],
-        device=device,
-        output_dtype=SparseType.FP32,
-    )
-    tables.fill_random_weights()
-    offsets = torch.arange(0, workload.ids + 1, workload.bag_length, dtype=torch.int32, device=device)
-    return lambda ids: tables(ids, offsets)
+def target(workload: Workload, batch_size: int) -> float:
+    """The speed-up that we aim for on an H100."""
+    if batch_size <= contenders.LARGEST_SMALL_BATCH:
+        return 2
+    return 1 if all(table.dim >= 64 for table in workload.tables) else 1.5
 
 
-def embedding_bag_lookup(workload: Workload, device: torch.device) -> Lookup:
-    """It has no quantized tables, so these are fp16, and so is its output."""
-    tables = [torch.rand(workload.rows, dim, dtype=torch.float16, device=device) for _, dim in workload.tables]
-
-    def look_up(ids: torch.Tensor) -> torch.Tensor:
-        bags = ids.view(len(tables), workload.batch_size, workload.bag_length)
-        sums = [torch.nn.functional.embedding_bag(b, table, mode="sum") for b, table in zip(bags, tables, strict=True)]
-        return torch.cat(sums, dim=1)
-
-    return look_up
-
-
-def seconds_per_call(look_up: Lookup, workload: Workload, device: torch.device) -> float:
-    batches = [torch.randint(workload.rows, (workload.ids,), dtype=torch.int32, device=device) for _ in range(BATCHES)]
-    shape = tuple(look_up(batches[0]).shape)
-    if shape != (workload.batch_size, sum(dim for _, dim in workload.tables)):
-        sys.exit(f"{workload.name}: the rival's output has shape {shape}")
-    synchronize = torch.get_device_module(device).synchronize
-    runs = []
-    for _ in range(RUNS):
-        synchronize()
-        start = time.perf_counter()
-        for call in range(CALLS_PER_RUN):
-            look_up(batches[call % BATCHES])
-        synchronize()
-        runs.append((time.perf_counter() - start) / CALLS_PER_RUN)
-    return statistics.median(runs)
-
-
-def report(workloads: list[Workload], device: torch.device) -> None:
-    has_fbgemm = importlib.util.find_spec("fbgemm_gpu") is not None
-    rival, make_lookup = ("FBGEMM", fbgemm_lookup) if has_fbgemm else ("embedding_bag", embedding_bag_lookup)
-    print(f"| Workload | Million rows/s | Share of peak | {rival}, million rows/s | Speed-up |\n|---|---|---|---|---|")
-    for workload in workloads:
-        with torch.inference_mode():
-            theirs = seconds_per_call(make_lookup(workload, device), workload, device)
-        ours = workload.seconds
-        share = workload.useful_bytes / ours / workload.peak_bytes_per_second
-        print(
-            f"| {workload.name} | {workload.ids / ours / 1e6:.0f} | {share:.0%} "
-            f"| {workload.ids / theirs / 1e6:.0f} | {theirs / ours:.2f}x |"
-        )
+def require_same_sums(workload: Workload, ours: torch.Tensor, theirs: torch.Tensor, batch: Batch) -> None:
+    """On a GPU FBGEMM decodes in fp16, which moves a value by at most 2^-11. Twice that covers the sums."""
+    bound = int(batch.lengths.max()) * 2**-10
+    if ours.shape != theirs.shape or not (ours - theirs).abs().max() <= bound:
+        sys.exit(f"error: {workload.name}: FBGEMM's outputs are not ours")
 
 
 def main() -> int:
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    ours = subprocess.run([sys.argv[1], "bench-json"], stdout=subprocess.PIPE, text=True, check=False)
-    if ours.returncode != 0:
-        return ours.returncode
-    if not torch.cuda.is_available():
-        sys.exit("this PyTorch cannot use the GPU")
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
-    report([Workload(**json.loads(line)) for line in ours.stdout.splitlines()], torch.device("cuda", 0))
-    return 0
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fbgemm", type=Path, help="a folder with its libraries; by default the installed package")
+    parser.add_argument("--rehearse", action="store_true", help="tiny sizes, for an emulated GPU")
+    arguments = parser.parse_args()
+    device = contenders.choose_device(arguments.rehearse)
+    missing = contenders.load_fbgemm(arguments.fbgemm, device)
+    makers = [contenders.our_lookup] if missing else [contenders.our_lookup, contenders.fbgemm_lookup]
+    peak = _native.gpu_peak_bytes_per_second(0)
+
+    print("| Workload | Batch | Ours, µs | Share of peak | FBGEMM, µs | Speed-up | Target |\n" + "|---" * 7 + "|")
+    for workload in workloads(arguments.rehearse):
+        lookups = [make(workload, device) for make in makers]
+        for size in workload.batch_sizes:
+            batches = workload.batches(size, device)
+            if not missing:
+                require_same_sums(workload, lookups[0](batches[0]), lookups[1](batches[0]), batches[0])
+            ours, *rival = contenders.seconds_per_call(lookups, batches, size, 0 if arguments.rehearse else 0.05)
+            cells = [workload.name, str(size), f"{ours * 1e6:.1f}", f"{workload.useful_bytes(size) / ours / peak:.0%}"]
+            for theirs in rival:
+                aim = target(workload, size)
+                verdict = "met" if theirs / ours >= aim else "missed"
+                cells += [f"{theirs * 1e6:.1f}", f"{theirs / ours:.2f}x", f"{aim:g}x, {verdict}"]
+            print("| " + " | ".join(cells) + " |", flush=True)
+    if missing:
+        print(f"skipped: there was no rival, because {missing}")
+    return EXIT_SKIPPED if missing else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with torch.inference_mode():
+        sys.exit(main())

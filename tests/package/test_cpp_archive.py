@@ -9,14 +9,22 @@ import tarfile
 import pytest
 
 
-@pytest.fixture(scope="module")
-def package(run, root, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("archive")
-    run(root / "tools/package", "made", cwd=folder)
+def make_package(run, root, folder, *options):
+    run(root / "tools/package", *options, "made", cwd=folder)
     (archive,) = (folder / "made").iterdir()
     with tarfile.open(archive) as tar:
         tar.extractall(folder, filter="data")
     return (folder / archive.name.removesuffix(".tar.gz")).rename(folder / "moved elsewhere")
+
+
+@pytest.fixture(scope="module")
+def package(run, root, tmp_path_factory):
+    return make_package(run, root, tmp_path_factory.mktemp("archive"))
+
+
+@pytest.fixture(scope="module")
+def cuda_package(run, root, tmp_path_factory):
+    return make_package(run, root, tmp_path_factory.mktemp("archive"), "--cuda")
 
 
 def configure(run, package, source, build, *settings, code=0):
@@ -75,3 +83,29 @@ def test_cmake_builds_the_examples_with_another_libtorch(run, package, pytorch_f
     run(tmp_path / "dlrm")
     run(tmp_path / "serve_dlrm", trained_dlrm)
     assert str(pytorch_folder) in run("ldd", tmp_path / "dlrm")
+
+
+def test_the_cuda_archive_needs_no_toolkit_and_also_works_on_the_cpu(run, root, cuda_package, tmp_path):
+    verify = [cuda_package / "bin/shardwright", "verify", root / "configs/criteo_kaggle.json", "--max-rows", 100]
+    run(*verify, env={})
+    refused = run(*verify, "--device", "cuda", code=1, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert "this machine cannot look up on cuda" in refused
+    configure(run, cuda_package, cuda_package / "share/shardwright/examples", tmp_path)
+    run("cmake", "--build", tmp_path, "--target", "ranking")
+    assert "movie 41" in run(tmp_path / "ranking", env={})
+    assert b".nv_fatbin" in (tmp_path / "ranking").read_bytes()
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("libtorch", ["prebuilt", "without_cuda", "wheel"])
+def test_the_cuda_archive_builds_with_any_libtorch(
+    run, root, cuda_package, toolchain, pytorch_folder, tmp_path, libtorch
+):
+    cuda = os.environ["SHARDWRIGHT_CUDA"]
+    folder = {"prebuilt": cuda, "without_cuda": toolchain, "wheel": pytorch_folder}[libtorch]
+    settings = [f"-DSHARDWRIGHT_LIBTORCH={folder}", f"-DCUDAToolkit_ROOT={cuda}/targets/x86_64-linux"]
+    configure(run, cuda_package, cuda_package / "share/shardwright/examples", tmp_path, *settings)
+    printed = run("cmake", "--build", tmp_path, "--target", "dlrm", "--parallel", os.cpu_count())
+    assert ("shardwright_torch" in printed) == (libtorch != "prebuilt")
+    assert ("libc10_cuda" in run("ldd", tmp_path / "dlrm")) == (libtorch != "without_cuda")
+    run(tmp_path / "dlrm")

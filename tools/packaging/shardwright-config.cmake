@@ -11,6 +11,10 @@ function(_shardwright_add_core prefix)
   find_package(Threads REQUIRED)
   set(libraries "${prefix}/lib/shardwright/libfmt.so.12" "${prefix}/lib/shardwright/libhwy.so.1" Threads::Threads)
 
+  if(@HAS_CUDA@)  # For the CUDA runtime, which is in the library.
+    list(APPEND libraries ${CMAKE_DL_LIBS} rt)
+  endif()
+
   include(CheckCXXSourceCompiles)
   check_cxx_source_compiles("
     #include <cstddef>
@@ -26,6 +30,17 @@ function(_shardwright_add_core prefix)
     INTERFACE_COMPILE_FEATURES cxx_std_20
     INTERFACE_INCLUDE_DIRECTORIES "${prefix}/include;${prefix}/include/shardwright/third_party"
     INTERFACE_LINK_LIBRARIES "${libraries}")
+endfunction()
+
+# c10d's NCCL header includes CUDA's and NCCL's. A PyTorch wheel has its own NCCL beside it, which must be the one used.
+function(_shardwright_add_cuda_headers target torch_lib)
+  find_package(CUDAToolkit REQUIRED)
+  find_path(SHARDWRIGHT_NCCL_INCLUDE nccl.h HINTS "${torch_lib}/../../nvidia/nccl/include" "${torch_lib}/../include" REQUIRED)
+  target_compile_definitions(${target} PRIVATE USE_C10D_NCCL)
+  target_include_directories(${target} SYSTEM BEFORE PRIVATE "${SHARDWRIGHT_NCCL_INCLUDE}" ${CUDAToolkit_INCLUDE_DIRS})
+  foreach(folder IN LISTS CUDAToolkit_INCLUDE_DIRS)
+    target_include_directories(${target} SYSTEM PRIVATE "${folder}/cccl")
+  endforeach()
 endfunction()
 
 function(_shardwright_add_torch prefix)
@@ -45,10 +60,17 @@ function(_shardwright_add_torch prefix)
     return()
   endif()
 
+  set(libraries "${SHARDWRIGHT_TORCH_CPU}" "${lib}/libc10.so")
+  set(device cpu)
+  if(@HAS_CUDA@ AND EXISTS "${lib}/libtorch_cuda.so")
+    set(device cuda)
+    list(APPEND libraries "${lib}/libtorch_cuda.so" "${lib}/libc10_cuda.so")
+  endif()
+
   add_library(shardwright::libtorch INTERFACE IMPORTED)
   set_target_properties(shardwright::libtorch PROPERTIES
     INTERFACE_INCLUDE_DIRECTORIES "${include};${api}"
-    INTERFACE_LINK_LIBRARIES "${SHARDWRIGHT_TORCH_CPU};${lib}/libc10.so")
+    INTERFACE_LINK_LIBRARIES "${libraries}")
 
   # LibTorch changes its ABI with every minor version. For any but the one that the archive was built with, the face
   # is compiled as part of the caller's project.
@@ -58,19 +80,22 @@ function(_shardwright_add_torch prefix)
     string(REGEX MATCHALL "[0-9]+" numbers "${lines}")
     list(JOIN numbers "." version)
   endif()
-  if(version STREQUAL "@TORCH_VERSION@")
+  if(version STREQUAL "@TORCH_VERSION@" AND (device STREQUAL "cuda" OR NOT @HAS_CUDA@))
     add_library(shardwright::torch STATIC IMPORTED)
     set_target_properties(shardwright::torch PROPERTIES
       IMPORTED_LOCATION "${prefix}/lib/libshardwright_torch.a"
       INTERFACE_LINK_LIBRARIES "shardwright::core;shardwright::libtorch")
   else()
     if(NOT TARGET shardwright_torch)
-      file(GLOB sources "${prefix}/share/shardwright/torch/*.cc")
+      file(GLOB sources "${prefix}/share/shardwright/torch/*.cc" "${prefix}/share/shardwright/torch/${device}/*.cc")
       add_library(shardwright_torch STATIC EXCLUDE_FROM_ALL ${sources})
       set_target_properties(shardwright_torch PROPERTIES POSITION_INDEPENDENT_CODE ON)
       target_compile_definitions(shardwright_torch PRIVATE USE_C10D_GLOO)
       target_include_directories(shardwright_torch PRIVATE "${prefix}/include/shardwright/third_party/gloo")
       target_link_libraries(shardwright_torch PUBLIC shardwright::core shardwright::libtorch)
+      if(device STREQUAL "cuda")
+        _shardwright_add_cuda_headers(shardwright_torch "${lib}")
+      endif()
     endif()
     add_library(shardwright::torch INTERFACE IMPORTED)
     set_target_properties(shardwright::torch PROPERTIES INTERFACE_LINK_LIBRARIES shardwright_torch)
