@@ -107,3 +107,18 @@ def test_outputs_belong_to_pytorchs_allocator():
     before = torch.cuda.memory_allocated()
     values = sharded.ebc(features).values()
     assert torch.cuda.memory_allocated() - before >= values.nbytes
+
+
+@needs_cuda_tensors
+def test_a_cuda_graph_replays_with_new_ids():
+    oracle = quantized(Ranker())
+    sharded, _ = shardwright.shard_quant_model(Ranker(), compute_device="cuda")
+    features = batch().to(GPU)
+    sharded.ebc(features)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = sharded.ebc(features).to_dict()
+    features.values().fill_(7)
+    graph.replay()
+    assert_close({name: output.cpu() for name, output in outputs.items()}, oracle.ebc(features.to("cpu")).to_dict())
+    assert shardwright.check_deferred(sharded) == 0
