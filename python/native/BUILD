@@ -14,6 +14,7 @@ sw_library(
         "-O1",
         "-fvisibility=hidden",
     ],
+    linkstatic = True,  # Only the extension has nanobind's own code.
     visibility = ["//tests/cuda/rehearsal:__pkg__"],
     deps = [
         "//cli:commands",
