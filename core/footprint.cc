@@ -3,6 +3,8 @@
 #include <cmath>
 #include <limits>
 
+#include "shardwright/core/ties.h"
+
 namespace shardwright {
 namespace {
 
@@ -77,11 +79,14 @@ Footprint shard_footprint(const TableConfig& table, ShardingType type, const Blo
 std::vector<Footprint> rank_footprints(const Model& model, const Topology& topology,
                                        const Placement& placement) {
   std::vector<Footprint> ranks(topology.world_size);
+  const std::vector<bool> shares = shares_rows(model, placement);
   const std::vector<TableRef> tables = list_tables(model);
   for (size_t t = 0; t < tables.size(); ++t) {
     for (const Shard& shard : placement[t].shards) {
-      ranks[shard.rank] += shard_footprint(*tables[t].config, placement[t].sharding_type, shard,
-                                           topology, model.batch_size);
+      Footprint own = shard_footprint(*tables[t].config, placement[t].sharding_type, shard,
+                                      topology, model.batch_size);
+      if (shares[t]) own.table_bytes = 0;
+      ranks[shard.rank] += own;
     }
   }
   return ranks;

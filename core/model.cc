@@ -9,6 +9,7 @@
 #include "shardwright/core/error.h"
 #include "shardwright/core/limits.h"
 #include "shardwright/core/model_outputs.h"
+#include "shardwright/core/ties.h"
 
 namespace shardwright {
 namespace {
@@ -162,6 +163,7 @@ Model complete_model(Model model) {
     complete_module(module);
   }
   check_output_names(model);
+  tie_owners(model);
   return model;
 }
 
@@ -169,6 +171,12 @@ void state_data_types(Model& model) {
   for (ModuleConfig& module : model.modules) {
     for (TableConfig& table : module.tables) table.data_type = table.type();
   }
+}
+
+std::vector<std::string> module_paths(const Model& model) {
+  std::vector<std::string> paths(model.modules.size());
+  std::ranges::transform(model.modules, paths.begin(), &ModuleConfig::path);
+  return paths;
 }
 
 std::vector<TableRef> list_tables(const Model& model) {

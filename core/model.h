@@ -59,6 +59,8 @@ struct TableConfig {
 
   std::optional<int64_t> num_embeddings_post_pruning;
   Constraints constraints;
+  // The "<module path>/<name>" of an earlier table, whose weight this one shares (core/ties.h).
+  std::optional<std::string> tied_to;
 
   DataType type() const { return data_type.value_or(DataType::kInt8); }
   // The rows that are stored, and that a plan divides.
@@ -102,7 +104,11 @@ struct TableRef {
 
   // For messages: "table 'movie' in 'ebc'".
   std::string label() const;
+  // "ebc/movie".
+  std::string full_name() const { return module->path + "/" + config->name; }
 };
+
+std::vector<std::string> module_paths(const Model& model);
 
 // Module by module, in config order. A "table index" anywhere is a position in this list.
 std::vector<TableRef> list_tables(const Model& model);

@@ -11,6 +11,7 @@
 #include "shardwright/core/error.h"
 #include "shardwright/core/footprint.h"
 #include "shardwright/core/shard_check.h"
+#include "shardwright/core/wrapped_names.h"
 
 namespace shardwright {
 namespace {
@@ -48,6 +49,17 @@ std::string unknown_table(const Model& model, const TableSharding& entry, bool s
                      did_you_mean(entry.table, known));
 }
 
+// The model's paths for those of the plan that differ from them in wrappers.
+std::unordered_map<std::string, std::string> match_paths(const Model& model,
+                                                         const ShardingPlan& plan) {
+  std::vector<std::string> planned;
+  for (const TableSharding& entry : plan.tables) {
+    if (planned.empty() || planned.back() != entry.module_path)
+      planned.push_back(entry.module_path);
+  }
+  return match_wrapped_names(planned, module_paths(model));
+}
+
 // Each table's entry in the plan, or null.
 std::vector<const TableSharding*> match_entries(const Model& model, const ShardingPlan& plan,
                                                 Violations& violations) {
@@ -56,9 +68,12 @@ std::vector<const TableSharding*> match_entries(const Model& model, const Shardi
   for (size_t t = 0; t < tables.size(); ++t) {
     index[{tables[t].module->path, tables[t].config->name}] = t;
   }
+  const std::unordered_map<std::string, std::string> paths = match_paths(model, plan);
   std::vector<const TableSharding*> entries(tables.size());
   for (const TableSharding& entry : plan.tables) {
-    const auto found = index.find({entry.module_path, entry.table});
+    const auto path = paths.find(entry.module_path);
+    const auto found =
+        index.find({path == paths.end() ? entry.module_path : path->second, entry.table});
     if (found == index.end()) {
       violations.push_back(unknown_table(model, entry, violations.size() < kMostListedInAnError));
     } else if (std::exchange(entries[found->second], &entry) != nullptr) {

@@ -27,27 +27,38 @@ std::vector<uint32_t> parse_checksums(const JsonValue& json) {
   return checksums;
 }
 
+[[noreturn]] void refuse_as_damaged(const std::filesystem::path& file, const std::string& fault) {
+  refuse(
+      "{} is damaged: {}; copy or write the file again, or if it was edited on purpose, save it "
+      "without the metadata '{}'",
+      in_quotes(file.native()), fault, kChecksumsMetadataKey);
+}
+
 }  // namespace
 
-ChecksumVerifier::ChecksumVerifier(const std::string& text, const Metadata& metadata,
-                                   const std::filesystem::path& file)
-    : file_name_(in_quotes(file.native())) {
+ChecksumVerifier::ChecksumVerifier(const std::string& text, const std::filesystem::path& file) {
   const JsonValue json =
       parse_json(text, fmt::format("{}: metadata '{}'", file.native(), kChecksumsMetadataKey));
   json.check_version();
   json.check_keys({"version", "block_bytes", "metadata", "tensors"});
   block_bytes_ = json.at("block_bytes").as_int64(kLeastBlockBytes, kMostBlockBytes);
   for (const JsonValue& tensor : json.at("tensors").members()) {
-    Entry& entry = tensors_[std::string(tensor.key())];
+    Entry& entry = tensors_[names_.emplace_back(tensor.key())];
     entry.checksums = parse_checksums(tensor);
     entry.verified = std::vector<std::atomic<bool>>(entry.checksums.size());
   }
   for (const JsonValue& stored : json.at("metadata").members()) {
-    const auto entry = metadata.find(stored.key());
+    metadata_.emplace_back(stored.key(), parse_checksums(stored));
+  }
+}
+
+void ChecksumVerifier::verify_metadata(const Metadata& metadata,
+                                       const std::filesystem::path& file) const {
+  for (const auto& [key, checksums] : metadata_) {
+    const auto entry = metadata.find(key);
     if (entry == metadata.end()) continue;
-    const uint32_t found = checksum_of(std::as_bytes(std::span(entry->second)));
-    if (parse_checksums(stored) == std::vector{found}) continue;
-    refuse_as_damaged(fmt::format("metadata {} fails its checksum", in_quotes(stored.key())));
+    if (checksums == std::vector{checksum_of(std::as_bytes(std::span(entry->second)))}) continue;
+    refuse_as_damaged(file, fmt::format("metadata {} fails its checksum", in_quotes(key)));
   }
 }
 
@@ -55,12 +66,13 @@ std::span<const uint32_t> ChecksumVerifier::checksums_of(const std::string& tens
   return tensors_.at(tensor).checksums;
 }
 
-void ChecksumVerifier::read(const TensorSpec& tensor, const Reader& reader, int64_t offset,
-                            std::span<std::byte> out) const {
+void ChecksumVerifier::read(const Stored& stored, int64_t offset, std::span<std::byte> out) const {
+  const TensorSpec& tensor = stored.tensor;
   const Entry& entry = tensors_.at(tensor.name);
   const Blocks blocks(tensor, block_bytes_);
   if (blocks.count() != std::ssize(entry.checksums)) {
-    refuse_as_damaged(fmt::format("tensor {} is {}, which needs {}, but it has {}",
+    refuse_as_damaged(stored.file,
+                      fmt::format("tensor {} is {}, which needs {}, but it has {}",
                                   in_quotes(tensor.name), tensor.describe(),
                                   counted(blocks.count(), "checksum"), entry.checksums.size()));
   }
@@ -69,39 +81,33 @@ void ChecksumVerifier::read(const TensorSpec& tensor, const Reader& reader, int6
     const int64_t skipped = offset - blocks.offset_of(block);
     const std::span part = out.first(std::min(std::ssize(out), blocks.bytes_of(block) - skipped));
     if (std::ssize(part) == blocks.bytes_of(block)) {
-      read_block(tensor, reader, block, part);
+      read_block(stored, block, part);
     } else if (std::unique_lock lock(mutexes_[block % mutexes_.size()]); !entry.verified[block]) {
       std::vector<std::byte> whole(blocks.bytes_of(block));
-      read_block(tensor, reader, block, whole);
+      read_block(stored, block, whole);
       std::copy_n(whole.begin() + skipped, part.size(), part.begin());
     } else {
       lock.unlock();
-      reader(offset, part);
+      stored.read(offset, part);
     }
     out = out.subspan(part.size());
     offset += std::ssize(part);
   }
 }
 
-void ChecksumVerifier::read_block(const TensorSpec& tensor, const Reader& reader, int64_t block,
+void ChecksumVerifier::read_block(const Stored& stored, int64_t block,
                                   std::span<std::byte> out) const {
+  const TensorSpec& tensor = stored.tensor;
   const Entry& entry = tensors_.at(tensor.name);
   const int64_t offset = Blocks(tensor, block_bytes_).offset_of(block);
-  reader(offset, out);
+  stored.read(offset, out);
   if (checksum_of(out) != entry.checksums[block]) {
     const int64_t row_bytes = std::max<int64_t>(tensor.row_bytes(), 1);
-    refuse_as_damaged(fmt::format("tensor {} fails its checksum in rows {} to {}",
-                                  in_quotes(tensor.name), offset / row_bytes,
-                                  (offset + std::ssize(out) - 1) / row_bytes));
+    refuse_as_damaged(stored.file, fmt::format("tensor {} fails its checksum in rows {} to {}",
+                                               in_quotes(tensor.name), offset / row_bytes,
+                                               (offset + std::ssize(out) - 1) / row_bytes));
   }
   entry.verified[block] = true;
-}
-
-void ChecksumVerifier::refuse_as_damaged(const std::string& fault) const {
-  refuse(
-      "{} is damaged: {}; copy or write the file again, or if it was edited on purpose, save it "
-      "without the metadata '{}'",
-      file_name_, fault, kChecksumsMetadataKey);
 }
 
 }  // namespace shardwright

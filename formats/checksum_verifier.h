@@ -12,6 +12,7 @@
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "shardwright/formats/checksum.h"
@@ -21,21 +22,26 @@ namespace shardwright {
 // A mismatch is kInvalidInput. Every method may be called from several threads at once.
 class ChecksumVerifier {
  public:
-  // Reads a tensor's bytes, unchecked, from an offset within it.
-  using Reader = std::function<void(int64_t, std::span<std::byte>)>;
+  struct Stored {
+    const TensorSpec& tensor;
+    const std::filesystem::path& file;
+    // Reads its bytes, unchecked, from an offset within it.
+    std::function<void(int64_t, std::span<std::byte>)> read;
+  };
 
-  // `text` is the value of kChecksumsMetadataKey in `file`. Verifies the other `metadata`.
-  ChecksumVerifier(const std::string& text, const Metadata& metadata,
-                   const std::filesystem::path& file);
+  // `text` is the value of kChecksumsMetadataKey in `file`, and in any other that this serves.
+  ChecksumVerifier(const std::string& text, const std::filesystem::path& file);
 
+  void verify_metadata(const Metadata& metadata, const std::filesystem::path& file) const;
+
+  const std::vector<std::string>& tensors() const { return names_; }
   bool covers(const std::string& tensor) const { return tensors_.contains(tensor); }
 
   // These need a tensor that is covered.
   std::span<const uint32_t> checksums_of(const std::string& tensor) const;
   // Whole blocks are verified in `out`, straight after each is read. For part of a block, all of it
   // is read and verified, but only the first time.
-  void read(const TensorSpec& tensor, const Reader& reader, int64_t offset,
-            std::span<std::byte> out) const;
+  void read(const Stored& stored, int64_t offset, std::span<std::byte> out) const;
 
  private:
   struct Entry {
@@ -43,13 +49,12 @@ class ChecksumVerifier {
     mutable std::vector<std::atomic<bool>> verified;
   };
 
-  void read_block(const TensorSpec& tensor, const Reader& reader, int64_t block,
-                  std::span<std::byte> out) const;
-  [[noreturn]] void refuse_as_damaged(const std::string& fault) const;
+  void read_block(const Stored& stored, int64_t block, std::span<std::byte> out) const;
 
-  std::string file_name_;
   int64_t block_bytes_;
+  std::vector<std::string> names_;
   std::unordered_map<std::string, Entry> tensors_;
+  std::vector<std::pair<std::string, std::vector<uint32_t>>> metadata_;
   // By block number, so that threads that want parts of one block do not all verify it.
   mutable std::array<std::mutex, 64> mutexes_;
 };

@@ -20,7 +20,8 @@ std::vector<int64_t> parse_counts(const JsonValue& json, int64_t least) {
 TableConfig parse_table(const JsonValue& json) {
   json.check_keys({"name", "num_embeddings", "embedding_dim", "feature_names", "pooling",
                    "data_type", "is_weighted", "pooling_factors", "batch_sizes",
-                   "max_feature_lengths", "num_embeddings_post_pruning", "constraints", "count"});
+                   "max_feature_lengths", "num_embeddings_post_pruning", "constraints", "tied_to",
+                   "count"});
   TableConfig table;
   table.name = json.at("name").as_string();
   if (table.name.empty()) json.at("name").reject("a table's name cannot be empty");
@@ -41,6 +42,7 @@ TableConfig parse_table(const JsonValue& json) {
     table.num_embeddings_post_pruning = v->as_int64(1, table.num_embeddings);
   }
   if (const auto v = json.find("constraints")) table.constraints = parse_constraints(*v);
+  if (const auto v = json.find("tied_to")) table.tied_to = v->as_string();
   return table;
 }
 
@@ -56,6 +58,7 @@ int64_t written_bytes(const std::string& module_path, const TableConfig& table) 
   if (constraints.ranks) bytes += constraints.ranks->size() * 4;
   if (constraints.sharding_types) bytes += constraints.sharding_types->size() * 10;
   if (constraints.colocate) bytes += constraints.colocate->size();
+  if (table.tied_to) bytes += table.tied_to->size();
   return static_cast<int64_t>(bytes);
 }
 
@@ -151,6 +154,7 @@ void write_table(JsonWriter& json, const TableConfig& table) {
   list_field("batch_sizes", table.batch_sizes);
   list_field("max_feature_lengths", table.max_feature_lengths);
   json.optional_field("num_embeddings_post_pruning", table.num_embeddings_post_pruning);
+  json.optional_field("tied_to", table.tied_to);
   if (table.constraints != Constraints()) {
     write_constraints(json.key("constraints"), table.constraints);
   }

@@ -7,6 +7,7 @@
 
 #include "shardwright/core/limits.h"
 #include "shardwright/core/text.h"
+#include "shardwright/core/wrapped_names.h"
 #include "shardwright/formats/plan_json.h"
 
 namespace shardwright {
@@ -85,12 +86,15 @@ std::vector<ConstraintPatterns::Match> ConstraintPatterns::find_matches(
     matches.push_back({&patterns_[index], specificity});
   };
   const std::string full_name = module_path + "/" + name;
-  if (by_text_.contains(full_name)) add(by_text_[full_name], kExactFullName);
+  const std::string unwrapped = without_wrappers(module_path, Wrappers::kCertain) + "/" + name;
+  const std::string& stated = by_text_.contains(full_name) ? full_name : unwrapped;
+  if (by_text_.contains(stated)) add(by_text_[stated], kExactFullName);
   if (by_text_.contains(name)) add(by_text_[name], kExactName);
   for (const size_t index : globs_) {
     const std::string& glob = patterns_[index].text;
     if (glob_matches(glob, name) ||
-        (glob.find('/') != std::string::npos && glob_matches(glob, full_name))) {
+        (glob.find('/') != std::string::npos &&
+         (glob_matches(glob, full_name) || glob_matches(glob, unwrapped)))) {
       add(index, count_literals(glob));
     }
   }

@@ -37,20 +37,34 @@ InputFile::InputFile(std::filesystem::path path)
     refuse("{} is a pipe or a device, but tensors can only be read from a regular file",
            in_quotes(path_.native()));
   }
+  inode_ = status.st_ino;
   size_bytes_ = status.st_size;
   modified_ = time_modified(status);
 }
 
+void InputFile::close_between_reads() {
+  reopened_ = std::filesystem::absolute(path_);
+  descriptor_ = FileDescriptor();
+}
+
 void InputFile::read_at(int64_t offset, std::span<std::byte> out) const {
+  FileDescriptor own;
+  if (!descriptor_) {
+    own = FileDescriptor(open(reopened_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    if (status_of(own, path_).st_ino != inode_) {
+      refuse("{} was replaced while being read", in_quotes(path_.native()));
+    }
+  }
+  const FileDescriptor& descriptor = descriptor_ ? descriptor_ : own;
   while (!out.empty()) {
-    const ssize_t count = pread(descriptor_.get(), out.data(), out.size(), offset);
+    const ssize_t count = pread(descriptor.get(), out.data(), out.size(), offset);
     if (count == 0) break;
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_with_errno("read", path_);
     out = out.subspan(count);
     offset += count;
   }
-  const struct stat status = status_of(descriptor_, path_);
+  const struct stat status = status_of(descriptor, path_);
   if (!out.empty() || status.st_size < size_bytes_) {
     refuse("{} was truncated while being read: it had {} bytes, and now has {}",
            in_quotes(path_.native()), size_bytes_, status.st_size);

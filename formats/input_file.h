@@ -22,6 +22,10 @@ class InputFile {
   const std::filesystem::path& path() const { return path_; }
   int64_t size_bytes() const { return size_bytes_; }
 
+  // For a reader of more files than a process may hold open. Renaming another over it then makes
+  // further reads fail too.
+  void close_between_reads();
+
   // The range must lie within size_bytes().
   void read_at(int64_t offset, std::span<std::byte> out) const;
   // As read_at(), but stops at the end of the file.
@@ -30,6 +34,8 @@ class InputFile {
  private:
   std::filesystem::path path_;
   FileDescriptor descriptor_;
+  std::filesystem::path reopened_;  // Absolute. Empty while the file is held open.
+  uint64_t inode_ = 0;
   int64_t size_bytes_ = 0;
   std::pair<int64_t, int64_t> modified_;  // Seconds and nanoseconds.
 };

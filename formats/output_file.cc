@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "shardwright/core/error.h"
+#include "shardwright/core/interrupt.h"
 #include "shardwright/core/text.h"
 
 namespace shardwright {
@@ -97,6 +98,9 @@ OutputFile::~OutputFile() {
 void OutputFile::open_stream(FileDescriptor stream) {
   struct stat status{};
   if (!stream || fstat(stream.get(), &status) != 0) fail_with_errno("write", path_);
+  if ((fcntl(stream.get(), F_GETFL) & O_ACCMODE) == O_RDONLY) {
+    fail(ErrorKind::kUnavailable, "cannot write {}: it is closed", in_quotes(path_.native()));
+  }
   if (S_ISCHR(status.st_mode) && lseek(stream.get(), 0, SEEK_CUR) == 0) {
     draft_ = std::move(stream);  // /dev/null and its kin take bytes in any order.
     return;
@@ -165,6 +169,7 @@ void OutputFile::copy_to_stream() {
 
 void OutputFile::rename_into_place() {
   if (fsync(draft_.get()) != 0 && errno != EINVAL) fail_with_errno("write", path_);
+  check_interrupt();
   if (draft_path_.empty()) {
     const std::string draft = kOwnDescriptors + std::to_string(draft_.get());
     draft_path_ = claim_name(target_.parent_path(), [&](const fs::path& name) {

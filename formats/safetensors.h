@@ -32,6 +32,8 @@ bool is_safetensors(const std::filesystem::path& path);
 // and checks the headers, and nothing else. If a file has checksums, every read is verified. A file
 // that is broken, or that changes later, is kInvalidInput. Every method may be called from several
 // threads at once.
+//
+// Of an index's files, the first 64 are held open. The others are opened for each read.
 class SafetensorsFile : public WeightSource {
  public:
   explicit SafetensorsFile(const std::filesystem::path& path);
@@ -55,6 +57,8 @@ class SafetensorsFile : public WeightSource {
   const TensorSpec& spec(const std::string& name) const { return tensors_[locate(name).tensor]; }
   // Part of a tensor of any type and rank. `offset` counts from the tensor's first byte.
   void read_bytes(const std::string& name, int64_t offset, std::span<std::byte> out) const;
+  // Reads all of a tensor that has checksums, only to verify it.
+  void verify(const std::string& name) const;
   // A whole vector or matrix.
   Tensor read_tensor(const std::string& name) const;
 
@@ -65,7 +69,10 @@ class SafetensorsFile : public WeightSource {
     int64_t offset;
   };
 
-  void add_file(const std::filesystem::path& path);
+  // By the text of the checksums, which files that were cut from one checkpoint all repeat.
+  using Parsed = std::unordered_map<std::string, std::shared_ptr<const ChecksumVerifier>>;
+
+  void add_file(const std::filesystem::path& path, Parsed& parsed);
   void add_indexed_files(const std::filesystem::path& index);
   void require_one_version() const;
   // Null if the tensor has no checksums.
@@ -99,8 +106,9 @@ class SafetensorsWriter {
   // The tensor's next bytes, or its next rows from host memory with any strides.
   void append(const std::string& name, std::span<const std::byte> bytes);
   void append(const std::string& name, const TensorView& rows);
-  // All of it, from the tensor of that name in `source`.
-  void copy_from(const SafetensorsFile& source, const std::string& name);
+  // All of it, from the tensor `name` in `source`. It has that name here too, or else `new_name`.
+  void copy_from(const SafetensorsFile& source, const std::string& name,
+                 const std::optional<std::string>& new_name = {});
 
   // Throws if a tensor is incomplete.
   void commit();

@@ -1,15 +1,19 @@
 #include <algorithm>
 #include <map>
+#include <unordered_set>
 
 #include "shardwright/core/arithmetic.h"
 #include "shardwright/core/digest.h"
 #include "shardwright/core/error.h"
+#include "shardwright/core/interrupt.h"
 #include "shardwright/formats/checksum_verifier.h"
 #include "shardwright/formats/json.h"
 #include "shardwright/formats/safetensors.h"
 
 namespace shardwright {
 namespace {
+
+constexpr size_t kMostOpenFiles = 64;
 
 bool is_index(const std::filesystem::path& path) {
   return path.native().ends_with(".safetensors.index.json");
@@ -30,7 +34,8 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
     add_indexed_files(path);
     require_one_version();
   } else {
-    add_file(path);
+    Parsed parsed;
+    add_file(path, parsed);
   }
 }
 
@@ -44,12 +49,17 @@ std::string SafetensorsFile::content_digest() const {
   return std::to_string(sum);
 }
 
-void SafetensorsFile::add_file(const std::filesystem::path& path) {
+void SafetensorsFile::add_file(const std::filesystem::path& path, Parsed& parsed) {
+  check_interrupt();
   SafetensorsHeader header = read_safetensors_header(files_.emplace_back(path));
-  const auto checksums = header.metadata.extract(kChecksumsMetadataKey);
-  verifiers_.push_back(
-      checksums ? std::make_shared<ChecksumVerifier>(checksums.mapped(), header.metadata, path)
-                : nullptr);
+  if (files_.size() > kMostOpenFiles) files_.back().close_between_reads();
+  std::shared_ptr<const ChecksumVerifier>& verifier = verifiers_.emplace_back();
+  if (auto checksums = header.metadata.extract(kChecksumsMetadataKey)) {
+    const auto [entry, is_new] = parsed.try_emplace(std::move(checksums.mapped()));
+    if (is_new) entry->second = std::make_shared<ChecksumVerifier>(entry->first, path);
+    verifier = entry->second;
+    verifier->verify_metadata(header.metadata, path);
+  }
   metadata_.merge(header.metadata);  // The first file's value stays.
   int64_t offset = header.data_offset;
   for (TensorSpec& tensor : header.tensors) {
@@ -67,6 +77,7 @@ void SafetensorsFile::add_file(const std::filesystem::path& path) {
 void SafetensorsFile::add_indexed_files(const std::filesystem::path& index) {
   const std::vector<JsonValue> entries = read_json_file(index).at("weight_map").members();
   std::map<std::string, size_t> file_by_name;
+  Parsed parsed;
   for (const JsonValue& entry : entries) {
     const std::string name = entry.as_string();
     // Or an index from elsewhere could have any file on this machine copied into an output.
@@ -75,7 +86,7 @@ void SafetensorsFile::add_indexed_files(const std::filesystem::path& index) {
       entry.reject_as_not("the name of a file in the index's folder");
     }
     const auto [file, is_new] = file_by_name.try_emplace(relative, files_.size());
-    if (is_new) add_file(index.parent_path() / relative);
+    if (is_new) add_file(index.parent_path() / relative, parsed);
     const auto location = locations_.find(std::string(entry.key()));
     if (location == locations_.end() || location->second.file != file->second) {
       entry.reject("{} has no such tensor", in_quotes(name));
@@ -86,19 +97,24 @@ void SafetensorsFile::add_indexed_files(const std::filesystem::path& index) {
 // Files that were cut from one checkpoint each carry all of its checksums, and so show if only some
 // of them have been replaced.
 void SafetensorsFile::require_one_version() const {
-  for (const TensorSpec& tensor : tensors_) {
-    const Location& location = locate(tensor.name);
-    const ChecksumVerifier* own = verifier_of(location);
-    for (size_t f = 0; own != nullptr && f < files_.size(); ++f) {
-      const ChecksumVerifier* other = verifiers_[f].get();
-      if (other == nullptr || !other->covers(tensor.name)) continue;
-      if (std::ranges::equal(own->checksums_of(tensor.name), other->checksums_of(tensor.name)))
+  std::unordered_set<const ChecksumVerifier*> seen = {nullptr};
+  for (size_t f = 0; f < files_.size(); ++f) {
+    const ChecksumVerifier* other = verifiers_[f].get();
+    if (!seen.insert(other).second) continue;
+    for (const std::string& name : other->tensors()) {
+      const auto location = locations_.find(name);
+      const ChecksumVerifier* own =
+          location == locations_.end() ? nullptr : verifier_of(location->second);
+      if (own == nullptr ||
+          std::ranges::equal(own->checksums_of(name), other->checksums_of(name))) {
         continue;
+      }
+      const auto [first, second] = std::minmax(location->second.file, f);
       refuse(
           "{}: {} and {} are parts of different checkpoints, whose tensor {} differs; copy all the "
           "files again",
-          origin_, in_quotes(files_[location.file].path().native()),
-          in_quotes(files_[f].path().native()), in_quotes(tensor.name));
+          origin_, in_quotes(files_[first].path().native()),
+          in_quotes(files_[second].path().native()), in_quotes(name));
     }
   }
 }
@@ -158,7 +174,17 @@ void SafetensorsFile::read_bytes(const std::string& name, int64_t offset,
   };
   const ChecksumVerifier* verifier = verifier_of(location);
   if (verifier == nullptr) return read(offset, out);
-  verifier->read(tensors_[location.tensor], read, offset, out);
+  verifier->read({tensors_[location.tensor], files_[location.file].path(), read}, offset, out);
+}
+
+void SafetensorsFile::verify(const std::string& name) const {
+  if (verifier_of(locate(name)) == nullptr) return;
+  const Blocks blocks(spec(name), kLeastBlockBytes);
+  std::vector<std::byte> bytes;
+  for (int64_t block = 0; block < blocks.count(); ++block) {
+    bytes.resize(blocks.bytes_of(block));
+    read_bytes(name, blocks.offset_of(block), bytes);
+  }
 }
 
 Tensor SafetensorsFile::read_tensor(const std::string& name) const {

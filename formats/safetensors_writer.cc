@@ -2,6 +2,7 @@
 
 #include "shardwright/core/arithmetic.h"
 #include "shardwright/core/error.h"
+#include "shardwright/core/interrupt.h"
 #include "shardwright/formats/checksum_builder.h"
 #include "shardwright/formats/safetensors.h"
 
@@ -51,6 +52,7 @@ SafetensorsWriter::Slot& SafetensorsWriter::slot_of(const std::string& name) {
 
 void SafetensorsWriter::write_at(const std::string& name, int64_t offset,
                                  std::span<const std::byte> bytes) {
+  check_interrupt();
   Slot& slot = slot_of(name);
   if (offset < 0 || std::ssize(bytes) > slot.size_bytes - offset) {
     fail(ErrorKind::kInternal, "cannot write {} bytes at byte {} of tensor {}, which has {}",
@@ -81,13 +83,14 @@ void SafetensorsWriter::append(const std::string& name, const TensorView& rows) 
   }
 }
 
-void SafetensorsWriter::copy_from(const SafetensorsFile& source, const std::string& name) {
+void SafetensorsWriter::copy_from(const SafetensorsFile& source, const std::string& name,
+                                  const std::optional<std::string>& new_name) {
   const int64_t size_bytes = source.spec(name).size_bytes;
   std::vector<std::byte> chunk;
   for (int64_t offset = 0; offset < size_bytes; offset += kChunkBytes) {
     chunk.resize(std::min(kChunkBytes, size_bytes - offset));
     source.read_bytes(name, offset, chunk);
-    write_at(name, offset, chunk);
+    write_at(new_name.value_or(name), offset, chunk);
   }
 }
 

@@ -36,6 +36,16 @@ std::optional<int64_t> unit_bytes(std::string_view unit) {
 
 }  // namespace
 
+void refuse_thousands_point(std::string_view number) {
+  const size_t point = number.find('.');
+  if (point < 1 || point > 3 || number.size() != point + 4 || number.starts_with('0') ||
+      number.find_first_not_of("0123456789", point + 1) != number.npos) {
+    return;
+  }
+  refuse("{} could be {} or {}{}; write it without the point", in_quotes(number),
+         number.substr(0, point), number.substr(0, point), number.substr(point + 1));
+}
+
 int64_t parse_size(std::string_view text) {
   const std::string trimmed(trim(text));
   const char* const end = trimmed.data() + trimmed.size();
@@ -47,6 +57,7 @@ int64_t parse_size(std::string_view text) {
     refuse("{} is not a size; write whole bytes, or a number with a unit, such as 80GiB or 1.5 TB",
            in_quotes(text));
   }
+  if (*unit == 1) refuse_thousands_point({trimmed.data(), unit_start});
   const long double bytes = std::round(number * static_cast<long double>(*unit));
   if (bytes >= 0x1p63L) refuse("{} is too large; a size must be below 2^63 bytes", in_quotes(text));
   return static_cast<int64_t>(bytes);

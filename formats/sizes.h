@@ -11,4 +11,7 @@ namespace shardwright {
 // PiB powers of 1024. Refuses anything else, "80G" included, which could be either.
 int64_t parse_size(std::string_view text);
 
+// For a number that must be whole. "1.000" is one, but where a point marks thousands it is 1000.
+void refuse_thousands_point(std::string_view number);
+
 }  // namespace shardwright

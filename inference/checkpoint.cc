@@ -7,6 +7,8 @@
 #include <fmt/ranges.h>
 
 #include "shardwright/core/error.h"
+#include "shardwright/core/ties.h"
+#include "shardwright/core/wrapped_names.h"
 #include "shardwright/formats/config_json.h"
 
 namespace shardwright {
@@ -37,16 +39,30 @@ Model reconcile_with_checkpoint(Model model, const SafetensorsFile& checkpoint) 
   model = complete_model(std::move(model));
   const std::optional<Config> stored = stored_config(checkpoint);
   if (!stored) return model;
+  const std::vector<size_t> owners = tie_owners(model);
   std::map<std::pair<std::string_view, std::string_view>, TableRef> stored_tables;
   for (const TableRef table : list_tables(stored->model)) {
     stored_tables[{table.module->path, table.config->name}] = table;
   }
+  const auto paths = match_wrapped_names(module_paths(model), module_paths(stored->model));
   for (ModuleConfig& module : model.modules) {
+    const std::string& path = paths.contains(module.path) ? paths.at(module.path) : module.path;
     for (TableConfig& table : module.tables) {
-      const auto found = stored_tables.find({module.path, table.name});
+      const auto found = stored_tables.find({path, table.name});
       if (found == stored_tables.end()) continue;
       if (!table.data_type) table.data_type = found->second.config->data_type;
       require_agreement({&module, &table}, found->second, checkpoint.origin());
+    }
+  }
+  // A file that holds a tie once may describe only one of its tables.
+  std::vector<TableConfig*> tables;
+  for (ModuleConfig& module : model.modules) {
+    for (TableConfig& table : module.tables) tables.push_back(&table);
+  }
+  for (const bool to_owners : {true, false}) {
+    for (size_t t = 0; t < tables.size(); ++t) {
+      TableConfig& to = *tables[to_owners ? owners[t] : t];
+      if (!to.data_type) to.data_type = tables[to_owners ? t : owners[t]]->data_type;
     }
   }
   return model;

@@ -44,11 +44,12 @@ Model choose_data_types(Model model, const WeightSource& weights, double max_err
     refuse("the largest relative error is {}, but must be from 0 to 1, such as 0.01", max_error);
   }
   model = complete_model(std::move(model));
+  const auto aliased = std::make_shared<const AliasedWeights>(weights, model);
   std::vector<TableReader> readers;
   std::vector<TableConfig*> tables;
   for (ModuleConfig& module : model.modules) {
     for (TableConfig& table : module.tables) {
-      TableReader reader(weights, {&module, &table});
+      TableReader reader(aliased, {&module, &table});
       if (!reader.is_float()) continue;
       readers.push_back(std::move(reader));
       tables.push_back(&table);

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "shardwright/core/footprint.h"
+#include "shardwright/core/wrapped_names.h"
 #include "shardwright/formats/config_json.h"
 #include "shardwright/formats/safetensors.h"
 #include "shardwright/inference/checkpoint.h"
@@ -72,19 +73,52 @@ std::map<std::string, std::vector<float>> read_position_weights(
   return weights;
 }
 
-// Those that belong to no table. TorchRec's kernel bookkeeping is dropped: it would be stale.
-std::vector<TensorSpec> other_tensors(std::vector<TensorSpec> others, const Model& model,
-                                      std::span<const TableReader> readers) {
+// A tensor that belongs to no table, and the name that it is written under.
+struct OtherTensor {
+  TensorSpec source;
+  std::string name;
+};
+
+// Where the source's tables have other wrappers than the model's, so have its other tensors.
+std::function<std::string(const std::string&)> renamer(std::span<const TableReader> readers) {
+  const auto wrapped = std::ranges::find_if(readers, [](const TableReader& reader) {
+    const std::string& stored = reader.tensor_names().front();
+    return stored != reader.weight_name() &&
+           without_wrappers(stored) == without_wrappers(reader.weight_name());
+  });
+  if (wrapped == readers.end()) return std::identity();
+  const std::string wanted = without_wrappers(wrapped->weight_name(), Wrappers::kCertain);
+  std::string prefix = without_wrappers(wrapped->tensor_names().front(), Wrappers::kCertain);
+  prefix.resize(prefix.ends_with(wanted) ? prefix.size() - wanted.size() : 0);
+  return [prefix](const std::string& name) {
+    const std::string bare = without_wrappers(name, Wrappers::kCertain);
+    return bare.substr(bare.starts_with(prefix) ? prefix.size() : 0);
+  };
+}
+
+// TorchRec's kernel bookkeeping is dropped: it would be stale.
+std::vector<OtherTensor> other_tensors(const std::vector<TensorSpec>& all, const Model& model,
+                                       std::span<const TableReader> readers) {
   std::unordered_set<std::string> claimed;
   for (const TableReader& reader : readers) {
     claimed.insert(reader.tensor_names().begin(), reader.tensor_names().end());
   }
-  std::erase_if(others, [&](const TensorSpec& tensor) {
-    return claimed.contains(tensor.name) ||
-           std::ranges::any_of(model.modules, [&](const ModuleConfig& module) {
-             return tensor.name.starts_with(bookkeeping_prefix(module));
-           });
-  });
+  std::unordered_set<std::string> bookkeeping;
+  for (const ModuleConfig& module : model.modules) {
+    bookkeeping.insert(without_wrappers(bookkeeping_prefix(module)));
+  }
+  const auto is_bookkeeping = [&](const std::string& name) {
+    for (size_t dot = name.find('.'); dot != name.npos; dot = name.find('.', dot + 1)) {
+      if (bookkeeping.contains(name.substr(0, dot + 1))) return true;
+    }
+    return false;
+  };
+  const auto rename = renamer(readers);
+  std::vector<OtherTensor> others;
+  for (const TensorSpec& tensor : all) {
+    if (claimed.contains(tensor.name) || is_bookkeeping(without_wrappers(tensor.name))) continue;
+    others.push_back({tensor, rename(tensor.name)});
+  }
   return others;
 }
 
@@ -105,30 +139,37 @@ class Quantizer {
     position_weights_ = read_position_weights(readers_);
     others_ = other_tensors(file != nullptr ? file->tensors() : options.other_tensors,
                             report_.model, readers_);
+    // Only a file's tensors can be written under another name.
+    for (OtherTensor& other : others_)
+      other.name = file != nullptr ? other.name : other.source.name;
+    require_tied_weights_equal(report_.model, readers_, *executor_);
   }
 
   QuantizeReport write(const std::filesystem::path& output) && {
     Metadata metadata = file_ != nullptr ? file_->metadata() : Metadata{};
+    for (const auto& [key, value] : options_.metadata) metadata[key] = value;
     metadata[kConfigMetadataKey] = format_config(report_.model, options_.topology);
     SafetensorsWriter writer(output, declare_tensors(), metadata,
                              SafetensorsWriter::Checksums::kStored);
     write_rows(writer);
     for (const TableReader& reader : readers_) write_remapping(reader, writer);
     for (const auto& [name, weights] : position_weights_) writer.append(name, view_of(weights));
-    for (const TensorSpec& other : others_) {
+    for (const OtherTensor& other : others_) {
       if (file_ != nullptr) {
-        writer.copy_from(*file_, other.name);
+        writer.copy_from(*file_, other.source.name, other.name);
       } else {
-        options_.write_other(other, writer);
+        options_.write_other(other.source, writer);
       }
     }
+    if (options_.before_commit) options_.before_commit(report_);
     writer.commit();
     return std::move(report_);
   }
 
  private:
   std::vector<TensorSpec> declare_tensors() const {
-    std::vector<TensorSpec> tensors = others_;
+    std::vector<TensorSpec> tensors;
+    for (const OtherTensor& other : others_) tensors.emplace_back(other.source).name = other.name;
     for (size_t t = 0; t < readers_.size(); ++t) {
       const TableConfig& config = *readers_[t].table().config;
       for (const RowPart& part : parts_[t]) {
@@ -182,7 +223,7 @@ class Quantizer {
   std::vector<TableReader> readers_;
   std::vector<std::vector<RowPart>> parts_;  // By table.
   std::map<std::string, std::vector<float>> position_weights_;
-  std::vector<TensorSpec> others_;
+  std::vector<OtherTensor> others_;
 };
 
 }  // namespace

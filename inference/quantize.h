@@ -19,6 +19,8 @@ namespace shardwright {
 class SafetensorsFile;
 class SafetensorsWriter;
 
+struct QuantizeReport;
+
 struct QuantizeOptions {
   bool split = false;               // Scales and biases in tensors of their own.
   std::optional<double> max_error;  // Chooses the types, as choose_data_types() does.
@@ -30,6 +32,10 @@ struct QuantizeOptions {
   // that belong to a table are left out. `write_other` fills each of the rest.
   std::vector<TensorSpec> other_tensors;
   std::function<void(const TensorSpec&, SafetensorsWriter&)> write_other;
+  Metadata metadata;  // To store too.
+
+  // Called last, before the file appears. If it throws, an earlier file stays.
+  std::function<void(const QuantizeReport&)> before_commit;
 };
 
 struct QuantizedTable {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardwright/core/ties.h"
 #include "shardwright/quant/checkpoint_names.h"
 #include "shardwright/quant/resident_columns.h"
 
@@ -31,10 +32,14 @@ RandomWeights::RandomWeights(const Model& model, uint64_t seed) {
     tensors_.emplace(name,
                      Entry{std::move(info), Random(seed).fork(tensors_.size()), remapped_rows});
   };
+  const std::vector<size_t> owners = tie_owners(model);
+  std::vector<Entry*> weights;  // By table index.
   for (const TableRef table : list_tables(model)) {
     const TableConfig& config = *table.config;
     const std::string prefix = table_prefixes(table).front();
     add(prefix + kWeightSuffix, {ScalarType::kFloat32, {config.rows(), config.embedding_dim}});
+    Entry* own = weights.emplace_back(&tensors_.at(prefix + kWeightSuffix));
+    own->random = weights[owners[weights.size() - 1]]->random;
     if (config.num_embeddings_post_pruning) {
       add(prefix + kRemappingSuffix, {ScalarType::kInt64, {config.num_embeddings}}, config.rows());
     }

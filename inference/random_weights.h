@@ -12,7 +12,8 @@ namespace shardwright {
 
 // A float checkpoint for a completed model, made up as it is read, so it takes no memory. A value
 // depends on the seed, the table's index and its own position alone. Rows differ in range and
-// centre. A pruned table gets a remapping, and features their position weights.
+// centre. A pruned table gets a remapping, and features their position weights. Tied tables are
+// equal.
 class RandomWeights final : public WeightSource {
  public:
   RandomWeights(const Model& model, uint64_t seed);

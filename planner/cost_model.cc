@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardwright/core/ties.h"
 #include "shardwright/planner/inference_cost.h"
 #include "shardwright/planner/torchrec_cost.h"
 
@@ -21,7 +22,7 @@ std::unique_ptr<CostModel> make_cost_model(CostModelKind kind, const Topology& t
 }
 
 std::vector<ShardCost> shard_costs(const CostModel& costs, const TableConfig& table,
-                                   const TablePlacement& placed) {
+                                   const TablePlacement& placed, bool shares_rows) {
   const Replicas replicas{static_cast<int>(placed.shards.size()),
                           std::ranges::count(placed.shards, 0, &Shard::rank) > 0};
   std::vector<ShardCost> result;
@@ -30,6 +31,7 @@ std::vector<ShardCost> shard_costs(const CostModel& costs, const TableConfig& ta
     result.push_back(placed.sharding_type == ShardingType::kReplicated
                          ? costs.replica_cost(table, replicas, shard.rank)
                          : costs.shard_cost(table, placed.sharding_type, shard));
+    if (shares_rows) result.back().bytes -= costs.shared_bytes(table, shard);
   }
   return result;
 }
@@ -37,10 +39,12 @@ std::vector<ShardCost> shard_costs(const CostModel& costs, const TableConfig& ta
 PlanEstimate estimate_placement(const CostModel& costs, const Model& model, int world_size,
                                 const Placement& placement) {
   std::vector<ShardCost> sums(world_size);
+  const std::vector<bool> shares = shares_rows(model, placement);
   const std::vector<TableRef> tables = list_tables(model);
   for (size_t t = 0; t < tables.size(); ++t) {
     if (placement[t].shards.empty()) continue;
-    const std::vector<ShardCost> each = shard_costs(costs, *tables[t].config, placement[t]);
+    const std::vector<ShardCost> each =
+        shard_costs(costs, *tables[t].config, placement[t], shares[t]);
     for (size_t s = 0; s < each.size(); ++s) sums[placement[t].shards[s].rank] += each[s];
   }
   PlanEstimate estimate;

@@ -36,6 +36,11 @@ class CostModel {
  public:
   virtual ~CostModel() = default;
 
+  // What a shard saves if it shares the rows of a table that it is tied to.
+  virtual int64_t shared_bytes(const TableConfig& /*table*/, const Block& /*block*/) const {
+    return 0;
+  }
+
   // For a shard that is not a replica. The lower bound relies on three things. Bytes never fall
   // as rows are added to a part of a table. Time and traffic are affine in the rows of such a
   // part, unless the model allows even row splits only. Joining two row shards costs nothing more.
@@ -60,7 +65,7 @@ std::unique_ptr<CostModel> make_cost_model(CostModelKind kind, const Topology& t
 
 // One for each of the table's shards.
 std::vector<ShardCost> shard_costs(const CostModel& costs, const TableConfig& table,
-                                   const TablePlacement& placed);
+                                   const TablePlacement& placed, bool shares_rows = false);
 
 // Each rank's time and bytes, and the score. The lower bound is left at 0.
 PlanEstimate estimate_placement(const CostModel& costs, const Model& model, int world_size,

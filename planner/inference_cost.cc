@@ -102,6 +102,10 @@ class InferenceCostModel : public CostModel {
                 .total_bytes()};
   }
 
+  int64_t shared_bytes(const TableConfig& table, const Block& block) const override {
+    return shard_layout(table, block, topology_.resident_row_alignment()).total_bytes;
+  }
+
   // What a shard holds apart from its rows, when no id reaches it.
   int64_t row_shard_overhead_bytes(const TableConfig& table) const override {
     TableConfig idle = table;

@@ -9,6 +9,7 @@
 #include "shardwright/core/error.h"
 #include "shardwright/planner/diagnosis.h"
 #include "shardwright/planner/layout.h"
+#include "shardwright/planner/merged_ties.h"
 #include "shardwright/planner/remedies.h"
 #include "shardwright/planner/review.h"
 #include "shardwright/planner/solve.h"
@@ -61,6 +62,27 @@ double snap_to_score(double bound_ms, double score_ms) {
   return std::abs(bound_ms - score_ms) <= 2e-9 * score_ms ? score_ms : bound_ms;
 }
 
+// The search's own bound is for the merged model, whose costs may be higher. But no plan can beat
+// the best one that would exist if memory were unlimited.
+double bound_without_memory(const Model& model, Topology topology, const PlannerOptions& options) {
+  topology.memory_bytes.clear();
+  const Problem problem = planning::make_problem(model, topology, options);
+  return solve(problem, options.effort, planning::Goal::kAnyPlan).lower_bound_ms;
+}
+
+void unmerge(const planning::MergedTies& merged, PlanResult& result) {
+  if (!merged.is_exact) result.verdict = Verdict::kNotFound;
+  for (Remedy& remedy : result.diagnosis.remedies) {
+    for (size_t& table : remedy.tables) table = merged.original_of[table];
+  }
+}
+
+Placement unmerged(const planning::MergedTies& merged, const Placement& placement) {
+  Placement each;
+  for (const size_t table : merged.merged_of) each.push_back(placement[table]);
+  return each;
+}
+
 }  // namespace
 
 void check_planner_options(const PlannerOptions& options) {
@@ -71,7 +93,9 @@ void check_planner_options(const PlannerOptions& options) {
 
 PlanResult plan_model(const Model& model, const Topology& topology, const PlannerOptions& options) {
   check_planner_options(options);
-  const Problem problem = planning::make_problem(model, topology, options);
+  const std::optional<planning::MergedTies> merged = planning::merge_ties(model, options);
+  const Model& searched = merged ? merged->model : model;
+  const Problem problem = planning::make_problem(searched, topology, options);
   const planning::Outcome outcome = solve(problem, options.effort, planning::Goal::kBestPlan);
   PlanResult result{.options_covered = describe_options(problem, options)};
   if (!outcome.solution) {
@@ -79,17 +103,22 @@ PlanResult plan_model(const Model& model, const Topology& topology, const Planne
     result.verdict = proved ? Verdict::kImpossible : Verdict::kNotFound;
     const planning::Obstacle obstacle = find_obstacle(problem);
     result.diagnosis = {obstacle.cause, obstacle.shortfall_bytes,
-                        planning::find_remedies(model, topology, options, obstacle)};
+                        planning::find_remedies(searched, topology, options, obstacle)};
     state_shortfall(obstacle, result.diagnosis);
+    if (merged) unmerge(*merged, result);
     return result;
   }
 
-  ShardingPlan plan = to_plan(model, topology, to_placement(problem, *outcome.solution));
+  Placement placement = to_placement(problem, *outcome.solution);
+  if (merged) placement = unmerged(*merged, placement);
+  ShardingPlan plan = to_plan(model, topology, placement);
   PlanReview review = review_plan(model, topology, plan, options);
   if (!review.violations.empty()) {
     fail(ErrorKind::kInternal, "the planner made an invalid plan: {}", review.violations.front());
   }
-  review.estimate.lower_bound_ms = snap_to_score(outcome.lower_bound_ms, review.estimate.score_ms);
+  const double bound_ms =
+      merged ? bound_without_memory(model, topology, options) : outcome.lower_bound_ms;
+  review.estimate.lower_bound_ms = snap_to_score(bound_ms, review.estimate.score_ms);
   plan.estimate = std::move(review.estimate);
   result.verdict = Verdict::kPlanned;
   result.plan = std::move(plan);
@@ -101,10 +130,13 @@ PlanResult plan_model(const Model& model, const Topology& topology, const Planne
 FewestRanks plan_on_fewest_ranks(const Model& model, const Topology& topology,
                                  const PlannerOptions& options) {
   check_planner_options(options);
-  const planning::WorldSizes sizes = planning::search_world_sizes(model, topology, options, 1);
+  const std::optional<planning::MergedTies> merged = planning::merge_ties(model, options);
+  const planning::WorldSizes sizes =
+      planning::search_world_sizes(merged ? merged->model : model, topology, options, 1);
   Topology chosen = planning::with_world_size(topology, sizes.found.value_or(sizes.first_tried));
   PlanResult result = plan_model(model, chosen, options);
-  return {std::move(chosen), sizes.proven_minimum, std::move(result)};
+  return {std::move(chosen), merged && !merged->is_exact ? 1 : sizes.proven_minimum,
+          std::move(result)};
 }
 
 }  // namespace shardwright

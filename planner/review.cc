@@ -6,6 +6,7 @@
 
 #include "shardwright/core/footprint.h"
 #include "shardwright/core/plan_check.h"
+#include "shardwright/core/ties.h"
 #include "shardwright/planner/compatibility.h"
 #include "shardwright/planner/cost_model.h"
 
@@ -72,6 +73,8 @@ PlanReview review_plan(const Model& model, const Topology& topology, const Shard
   if (torchrec_costs) {
     check_torchrec_bytes(topology, review);
     warn_of_real_bytes(model, topology, review);
+  } else if (!options.torchrec_compatible) {
+    review.warnings = warn_of_ties_apart(model, review.placement);
   }
   return review;
 }

@@ -20,12 +20,14 @@ sw_library(
 sw_library(
     name = "quant",
     srcs = [
+        "aliased_weights.cc",
         "checkpoint_names.cc",
         "reference.cc",
         "table_chunks.cc",
         "table_reader.cc",
     ],
     hdrs = [
+        "aliased_weights.h",
         "checkpoint_names.h",
         "reference.h",
         "table_chunks.h",

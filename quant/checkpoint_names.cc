@@ -20,6 +20,16 @@ std::vector<std::string> table_prefixes(TableRef table) {
   return prefixes;
 }
 
+std::vector<std::string> table_tensor_names(TableRef table) {
+  std::vector<std::string> names;
+  for (const std::string& prefix : table_prefixes(table)) {
+    for (const char* suffix : {kWeightSuffix, kScaleSuffix, kBiasSuffix, kRemappingSuffix}) {
+      names.push_back(prefix + suffix);
+    }
+  }
+  return names;
+}
+
 std::vector<std::string> position_weight_names(const ModuleConfig& module,
                                                std::string_view feature) {
   // A quantized module, then a float one. Each has a collection of weights, a dict of modules, or

@@ -22,6 +22,9 @@ inline constexpr const char* kRemappingSuffix = ".index_remapping";
 // "ebc.embedding_bags.movie".
 std::vector<std::string> table_prefixes(TableRef table);
 
+// Each of those with each suffix.
+std::vector<std::string> table_tensor_names(TableRef table);
+
 // "ebc.feature_processor.position_weights.history".
 std::vector<std::string> position_weight_names(const ModuleConfig& module,
                                                std::string_view feature);

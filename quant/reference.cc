@@ -122,12 +122,14 @@ Reference::Reference(const Model& model, const WeightSource& source, const Batch
       tables_(open_tables(model, source)),
       outputs_(list_outputs(model)) {
   require_samples(batch, shape_);
+  for (size_t k = 0; k < batch.keys.size(); ++k) keys_.try_emplace(batch.keys[k], k);
 }
 
 ReferenceOutput Reference::compute(const ModelOutput& output) const {
   const TableReader& reader = tables_[output.table];
   const TableConfig& table = *reader.table().config;
-  const size_t key = find_key(*batch_, table.feature_names[output.feature]);
+  const std::string& feature = table.feature_names[output.feature];
+  const size_t key = keys_.contains(feature) ? keys_.at(feature) : find_key(*batch_, feature);
   const KeyRange& range = shape_.keys[key];
   const std::vector<float> position_weights = reader.read_position_weights(output.feature);
   const bool weighted = table.is_weighted && reader.table().module->kind == ModuleKind::kPooled;

@@ -5,6 +5,8 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "shardwright/core/batch.h"
@@ -44,6 +46,7 @@ class Reference {
  private:
   const Batch* batch_;
   BatchShape shape_;
+  std::unordered_map<std::string_view, size_t> keys_;
   std::vector<TableReader> tables_;
   std::vector<ModelOutput> outputs_;
 };

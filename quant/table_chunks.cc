@@ -2,8 +2,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include "shardwright/core/arithmetic.h"
+#include "shardwright/core/error.h"
+#include "shardwright/core/interrupt.h"
+#include "shardwright/core/ties.h"
 
 namespace shardwright {
 namespace {
@@ -40,10 +44,36 @@ void TableChunks::for_each(Executor& executor, const ProgressCallback& progress,
                            const std::function<void(const TableChunk&)>& body) const {
   ProgressCounter counter(progress, source_bytes_);
   executor.parallel_for(size(), [&](int64_t number) {
+    check_interrupt();
     const TableChunk chunk = (*this)[number];
     body(chunk);
     counter.add(chunk.rows * readers_[chunk.table].source_row_bytes());
   });
+}
+
+void require_tied_weights_equal(const Model& model, std::span<const TableReader> readers,
+                                Executor& executor) {
+  const std::vector<size_t> owners = tie_owners(model);
+  for (size_t t = 0; t < readers.size(); ++t) {
+    const TableReader& own = readers[t];
+    const TableReader& owner = readers[owners[t]];
+    if (own.tensor_names().front() == owner.tensor_names().front()) continue;
+    const TableConfig& config = *own.table().config;
+    TableChunks(readers.subspan(t, 1)).for_each(executor, {}, [&](const TableChunk& chunk) {
+      const Tensor a = own.read_rows(chunk.first_row, chunk.rows);
+      const Tensor b = owner.read_rows(chunk.first_row, chunk.rows);
+      for (int64_t r = 0; r < chunk.rows; ++r) {
+        if (std::memcmp(a.view.at(r), b.view.at(r),
+                        row_bytes(config.type(), config.embedding_dim)) == 0)
+          continue;
+        refuse(
+            "{} is tied to {}, but their tensors {} and {} differ in row {}; untie them, or leave "
+            "one tensor out",
+            own.table().label(), owner.table().label(), in_quotes(own.tensor_names().front()),
+            in_quotes(owner.tensor_names().front()), chunk.first_row + r);
+      }
+    });
+  }
 }
 
 }  // namespace shardwright

@@ -38,4 +38,9 @@ class TableChunks {
   int64_t source_bytes_ = 0;
 };
 
+// Throws if the source has two tied tables under their own names, with rows that differ. `readers`
+// are those of open_tables().
+void require_tied_weights_equal(const Model& model, std::span<const TableReader> readers,
+                                Executor& executor);
+
 }  // namespace shardwright

@@ -36,9 +36,19 @@ bool width_fits(DataType type, int64_t dim, int64_t width, bool has_scale_tensor
 }  // namespace
 
 TableReader::TableReader(const WeightSource& source, TableRef table)
-    : source_(&source),
-      table_(table),
-      prefix_(first_present(source, table_prefixes(table), kWeightSuffix)) {
+    : source_(&source), table_(table) {
+  find_tensors();
+}
+
+TableReader::TableReader(std::shared_ptr<const AliasedWeights> source, TableRef table)
+    : aliased_(std::move(source)), source_(aliased_.get()), table_(table) {
+  find_tensors();
+}
+
+std::string TableReader::weight_name() const { return prefix_ + kWeightSuffix; }
+
+void TableReader::find_tensors() {
+  prefix_ = first_present(*source_, table_prefixes(table_), kWeightSuffix);
   find_weight();
   find_remapping();
   find_position_weights();
@@ -53,7 +63,7 @@ TensorInfo TableReader::claim(const std::string& name) {
            in_quotes(name),
            known.empty() ? "" : "; the nearest is " + in_quotes(nearest_word(name, known)));
   }
-  tensor_names_.push_back(name);
+  tensor_names_.push_back(aliased_ ? aliased_->stored_name(name) : name);
   return *std::move(info);
 }
 
@@ -179,7 +189,12 @@ Tensor TableReader::read(const std::string& name, int64_t begin, int64_t count) 
 }
 
 Tensor TableReader::read_floats(int64_t begin, int64_t count) const {
-  return read(prefix_ + kWeightSuffix, begin, count);
+  const std::optional<TensorView> whole = floats_in_memory();
+  if (!whole || whole->device != DeviceId{} || !whole->rows_are_contiguous()) {
+    return read(prefix_ + kWeightSuffix, begin, count);
+  }
+  const TensorView rows = whole->slice_rows(begin, count);
+  return {{const_cast<std::byte*>(rows.data), rows.type, rows.dims, rows.sizes, rows.strides}};
 }
 
 std::optional<TensorView> TableReader::floats_in_memory() const {
@@ -207,10 +222,8 @@ void TableReader::refuse_float_row(const TensorView& values, int64_t row) const 
 
 void TableReader::quantize_into(int64_t begin, const MutableTensorView& out,
                                 QuantizationError* error) const {
-  const std::optional<TensorView> whole = floats_in_memory();
-  const bool borrows = whole && whole->device == DeviceId{} && whole->rows_are_contiguous();
-  const Tensor copy = borrows ? Tensor() : read_floats(begin, out.rows());
-  const TensorView values = borrows ? whole->slice_rows(begin, out.rows()) : TensorView(copy.view);
+  const Tensor floats = read_floats(begin, out.rows());
+  const TensorView values = floats.view;
   const int64_t bad = quantize_rows(table_.config->type(), values, out, error);
   if (bad >= 0) refuse_float_row(values.row(bad), begin + bad);
 }
@@ -273,7 +286,8 @@ std::vector<float> TableReader::read_position_weights(size_t feature) const {
 
 std::vector<TableReader> open_tables(const Model& model, const WeightSource& source) {
   std::vector<TableReader> readers;
-  for (const TableRef table : list_tables(model)) readers.emplace_back(source, table);
+  const auto aliased = std::make_shared<const AliasedWeights>(source, model);
+  for (const TableRef table : list_tables(model)) readers.emplace_back(aliased, table);
   return readers;
 }
 

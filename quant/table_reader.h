@@ -3,12 +3,14 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "shardwright/core/model.h"
 #include "shardwright/core/tensor_view.h"
 #include "shardwright/core/weight_source.h"
+#include "shardwright/quant/aliased_weights.h"
 #include "shardwright/quant/cpu/quantize_rows.h"
 
 namespace shardwright {
@@ -18,6 +20,8 @@ class TableReader {
  public:
   // Finds the table's tensors and checks their types and shapes against the config. Reads no data.
   TableReader(const WeightSource& source, TableRef table);
+  // The same, where they may also have other names.
+  TableReader(std::shared_ptr<const AliasedWeights> source, TableRef table);
 
   TableRef table() const { return table_; }
   bool is_float() const { return form_ == Form::kFloat; }
@@ -25,10 +29,14 @@ class TableReader {
   int64_t source_row_bytes() const { return source_row_bytes_; }
   // The same without any scale and bias that have tensors of their own.
   int64_t weight_row_bytes() const;
-  // Every tensor of the source that belongs to the table.
+  // The model's own name for its weight.
+  std::string weight_name() const;
+  // Every tensor of the source that belongs to the table, by the source's names. The weight is
+  // first.
   const std::vector<std::string>& tensor_names() const { return tensor_names_; }
 
-  // Rows of a float table, as the source has them.
+  // Rows of a float table on the host, in the source's type, each contiguous. If the source has
+  // them so, they are not copied, and must not be written to.
   Tensor read_floats(int64_t begin, int64_t count) const;
 
   // A float table, if the source has it in memory.
@@ -53,6 +61,7 @@ class TableReader {
  private:
   enum class Form { kFloat, kWholeRows, kSplit };
 
+  void find_tensors();
   void find_weight();
   void check_quantized_width(int64_t width) const;
   void find_remapping();
@@ -63,6 +72,7 @@ class TableReader {
   [[noreturn]] void refuse_float_row(const TensorView& values, int64_t row) const;
   Tensor read(const std::string& name, int64_t begin, int64_t count) const;
 
+  std::shared_ptr<const AliasedWeights> aliased_;  // May be null.
   const WeightSource* source_;
   TableRef table_;
   std::string prefix_;

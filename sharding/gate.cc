@@ -1,5 +1,6 @@
 #include "shardwright/sharding/gate.h"
 
+#include <memory>
 #include <utility>
 
 namespace shardwright {
@@ -32,11 +33,21 @@ Gate::Closure::Closure(Gate& gate) : gate_(gate), writing_(gate.writer_) {
   const uint64_t admitted = gate.arrived_.fetch_add(gate.mark_);
   std::unique_lock lock(gate.sleep_);
   gate.changed_.wait(lock, [&] { return gate.left_ == admitted; });
+  lock.unlock();
+  changing_ = std::unique_lock<std::mutex>(gate.change_);
 }
 
 Gate::Closure::~Closure() {
   gate_.arrived_ &= ~kMarks;
   gate_.wake();
+}
+
+void Gate::reset() {
+  arrived_ = 0;
+  left_ = 0;
+  std::construct_at(&writer_);
+  std::construct_at(&sleep_);
+  std::construct_at(&changed_);
 }
 
 void Gate::wake() {

@@ -7,11 +7,13 @@
 #include <cstdint>
 #include <mutex>
 
+#include "shardwright/core/fork.h"
+
 namespace shardwright {
 
 // Neither side can starve the other: a writer waits only for the readers that are inside, and a
 // reader for one writer at most. std::shared_mutex promises neither. While it is open, a reader
-// pays two atomic additions.
+// pays two atomic additions. In a forked child it is open, and nobody is inside.
 class Gate {
  public:
   // A reader's stay. A thread that is inside may enter again, as it does if its executor runs
@@ -40,6 +42,7 @@ class Gate {
    private:
     Gate& gate_;
     const std::lock_guard<std::mutex> writing_;
+    std::unique_lock<std::mutex> changing_;
   };
 
  private:
@@ -49,6 +52,7 @@ class Gate {
   static constexpr uint64_t kMarks = kReader - 1;
 
   void wake();
+  void reset();
 
   std::atomic<uint64_t> arrived_ = 0;
   std::atomic<uint64_t> left_ = 0;
@@ -56,6 +60,8 @@ class Gate {
   uint64_t mark_ = 1;  // Guarded by writer_.
   std::mutex sleep_;
   std::condition_variable changed_;
+  ForkSafeMutex change_;  // Held once the readers have left, so that no child has half a change.
+  const ForkHandler fork_handler_{[this] { reset(); }};
 };
 
 }  // namespace shardwright

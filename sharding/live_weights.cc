@@ -57,6 +57,7 @@ ServingStats LiveWeights::stats() const {
   ServingStats stats = ledger_.read();
   const std::shared_ptr<const Version> version = current();
   for (size_t t = 0; t < stats.tables.size(); ++t) {
+    if (version->weights->tables()[t].shares_rows) continue;
     for (const ResidentShard& part : version->weights->tables()[t].shards) {
       if (part.memory != nullptr) stats.tables[t].bytes += part.layout.total_bytes;
     }

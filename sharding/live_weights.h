@@ -9,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "shardwright/core/fork.h"
 #include "shardwright/sharding/gate.h"
 #include "shardwright/sharding/row_update.h"
 #include "shardwright/sharding/tally.h"
@@ -63,9 +64,9 @@ class LiveWeights {
   const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>();  // Views may outlive the model.
   Ledger ledger_;
 
-  mutable std::mutex version_mutex_;
+  mutable ForkSafeMutex version_mutex_;
   std::shared_ptr<const Version> version_;
-  std::mutex users_mutex_;
+  ForkSafeMutex users_mutex_;
   std::vector<std::weak_ptr<VersionUser>> users_;
 };
 

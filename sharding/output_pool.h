@@ -8,6 +8,7 @@
 #include <mutex>
 #include <vector>
 
+#include "shardwright/core/fork.h"
 #include "shardwright/core/tensor_view.h"
 
 namespace shardwright {
@@ -30,7 +31,7 @@ class OutputPool : public std::enable_shared_from_this<OutputPool> {
   void keep(Block block);
 
   const size_t most_kept_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::vector<Block> kept_;  // Oldest first.
 };
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "shardwright/core/error.h"
+#include "shardwright/core/ties.h"
 #include "shardwright/quant/cpu/pool_rows.h"
 #include "shardwright/quant/cuda/transfer.h"
 #include "shardwright/quant/row_codec.h"
@@ -153,7 +154,9 @@ ResidentWeights::ResidentWeights(Model model, const Topology& topology, const Pl
 }
 
 void ResidentWeights::fill(std::span<const TableReader> readers, const LoadOptions& options) {
+  require_tied_weights_equal(model_, readers, options.executor);
   TableChunks(readers).for_each(options.executor, options.progress, [&](const TableChunk& chunk) {
+    if (tables_[chunk.table].shares_rows) return;
     if (chunk.first_row == 0) load_side_data(readers[chunk.table], tables_[chunk.table]);
     load_chunk(readers[chunk.table], tables_[chunk.table], chunk.first_row,
                chunk.first_row + chunk.rows);
@@ -181,19 +184,26 @@ void ResidentWeights::allocate(const Topology& topology, const Placement& placem
     next[rank] = arenas_.emplace_back(device.allocate(rank_bytes_[rank] + spare_bytes)).get();
     devices[rank] = device.id();
   }
+  const std::vector<size_t> owners = tie_owners(model_);
+  const std::vector<bool> shares = shares_rows(model_, placement);
   for (const TableRef ref : list_tables(model_)) {
     const size_t t = tables_.size();
     std::vector<Shard> shards = placement[t].shards;
     std::ranges::stable_sort(shards, {}, [](const Shard& shard) {
       return std::pair(shard.column_offset, shard.row_offset);
     });
-    ResidentTable& table = tables_.emplace_back(ResidentTable{ref, has_remapping[t]});
+    ResidentTable& table =
+        tables_.emplace_back(ResidentTable{ref, has_remapping[t], owners[t], shares[t]});
     for (const Shard& shard : shards) {
       if (shard.rows == 0) continue;
       const ShardLayout layout =
           shard_layout(*ref.config, shard, topology.resident_row_alignment());
       table.shards.push_back({shard, layout, next[shard.rank], devices[shard.rank]});
-      if (next[shard.rank] != nullptr) next[shard.rank] += layout.total_bytes;
+      if (shares[t]) {
+        table.shards.back().memory = tables_[owners[t]].shards[table.shards.size() - 1].memory;
+      } else if (next[shard.rank] != nullptr) {
+        next[shard.rank] += layout.total_bytes;
+      }
     }
     table.stripes = make_stripes(table, placement[t].sharding_type, !only_rank);
   }

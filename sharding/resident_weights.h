@@ -53,6 +53,8 @@ struct Stripe {
 struct ResidentTable {
   TableRef table;
   bool has_remapping = false;
+  size_t tie_owner = 0;      // As tie_owners() gives it.
+  bool shares_rows = false;  // Its shards' memory is that table's, and is filled as that one's.
   std::vector<ResidentShard> shards;
   std::vector<Stripe> stripes;
 

@@ -1,41 +1,47 @@
 #include "shardwright/sharding/row_update.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <span>
 #include <string>
 
 #include "shardwright/core/error.h"
+#include "shardwright/core/wrapped_names.h"
 #include "shardwright/quant/cpu/quantize_rows.h"
 #include "shardwright/quant/cuda/transfer.h"
 #include "shardwright/quant/row_codec.h"
 #include "shardwright/sharding/device/gpu_ranks.h"
 
 namespace shardwright {
-namespace {
 
 size_t find_table(std::span<const TableRef> tables, std::string_view name) {
-  std::vector<size_t> by_full_name;
-  std::vector<size_t> by_short_name;
+  // By full name, by short name, and by full name but for wrappers.
+  std::array<std::vector<size_t>, 3> matches;
   for (size_t t = 0; t < tables.size(); ++t) {
     const std::string& own = tables[t].config->name;
     if (!name.ends_with(own)) continue;
-    if (name == own) by_short_name.push_back(t);
-    if (name == tables[t].module->path + "/" + own) by_full_name.push_back(t);
+    const std::string_view before = name.substr(0, name.size() - own.size());
+    if (before.empty()) matches[1].push_back(t);
+    if (!before.ends_with('/')) continue;
+    const std::string_view path = before.substr(0, before.size() - 1);
+    if (path == tables[t].module->path) matches[0].push_back(t);
+    if (without_wrappers(path) == without_wrappers(tables[t].module->path)) matches[2].push_back(t);
   }
-  const std::vector<size_t>& found = by_full_name.empty() ? by_short_name : by_full_name;
-  if (found.size() == 1) return found.front();
-  if (found.empty()) {
+  const auto* found = std::ranges::find_if_not(matches, &std::vector<size_t>::empty);
+  if (found == matches.end()) {
     std::vector<std::string_view> known;
     for (const TableRef table : tables) known.emplace_back(table.config->name);
     refuse("the model has no table {}; the nearest is {}", in_quotes(name),
            in_quotes(nearest_word(name, known)));
   }
-  const TableRef first = tables[found.front()];
+  if (found->size() == 1) return found->front();
   refuse("several modules have a table {}; use a full name, such as {}", in_quotes(name),
-         in_quotes(first.module->path + "/" + first.config->name));
+         in_quotes(tables[found->front()].full_name()));
 }
+
+namespace {
 
 // With contiguous rows. `copy` keeps it alive, if it had to be made.
 TensorView on_host(const TensorView& view, Tensor& copy) {
@@ -148,10 +154,23 @@ void check_ids(const ResidentWeights& weights, const RowUpdate& update) {
   }
 }
 
+std::vector<const ResidentTable*> tables_written(const ResidentWeights& weights, size_t table) {
+  std::vector<const ResidentTable*> written;
+  const size_t owner = weights.tables().at(table).tie_owner;
+  for (const ResidentTable& other : weights.tables()) {
+    if (other.tie_owner == owner && !other.shares_rows) written.push_back(&other);
+  }
+  return written;
+}
+
 StagedRows::StagedRows(const ResidentWeights& weights, const RowUpdate& update)
     : weights_(&weights) {
   check_ids(weights, update);
-  const ResidentTable& table = weights.tables()[update.table];
+  for (const ResidentTable* table : tables_written(weights, update.table)) stage(*table, update);
+}
+
+void StagedRows::stage(const ResidentTable& table, const RowUpdate& update) {
+  const ResidentWeights& weights = *weights_;
   const TableConfig& config = *table.table.config;
   const auto held = std::ranges::find_if(table.shards, &ResidentShard::memory);
   if (held == table.shards.end() || update.ids.empty()) return;

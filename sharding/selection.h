@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "shardwright/core/fork.h"
 #include "shardwright/sharding/device/gpu_runner.h"
 #include "shardwright/sharding/group/routes.h"
 #include "shardwright/sharding/live_weights.h"
@@ -67,7 +68,7 @@ class Selection final : public VersionUser {
   Group* const group_;
   const std::shared_ptr<const OutputLayout> layout_;
 
-  std::mutex mutex_;  // Guards the rest.
+  ForkSafeMutex mutex_;  // Guards the rest.
   std::shared_ptr<const Binding> binding_;
   std::unique_ptr<Workspace> idle_;
 };

@@ -6,6 +6,8 @@
 
 #include "shardwright/comm/round.h"
 #include "shardwright/core/error.h"
+#include "shardwright/core/fork.h"
+#include "shardwright/core/interrupt.h"
 #include "shardwright/sharding/group/group.h"
 #include "shardwright/sharding/group/load_rank.h"
 #include "shardwright/sharding/output_buffers.h"
@@ -16,13 +18,14 @@ namespace shardwright {
 namespace {
 
 // What all the handles of one model share.
-struct SharedState {
+struct SharedState : std::enable_shared_from_this<SharedState> {
   SharedState(Version first, int64_t stated_row_alignment, RuntimeOptions runtime)
       : options(std::move(runtime)),
         live(std::move(first), stated_row_alignment),
         group(options.group.communicator ? std::make_unique<Group>(live, options) : nullptr) {}
 
   ChangeReport reload(const ReloadOrder& order) {
+    require_usable();
     if (group) return group->reload(order);
     const std::lock_guard lock(changing);
     const std::shared_ptr<const Version> old = live.current();
@@ -32,13 +35,32 @@ struct SharedState {
     const std::shared_ptr<const WeightSource> source = order.open(options, live.model());
     auto next = std::make_shared<const Version>(
         load_version(live.reload_inputs(*old, plan, *source), runtime));
+    check_interrupt();
     return live.replace(std::move(next));
+  }
+
+  void require_usable() const {
+    if (!left_behind) return;
+    fail(
+        ErrorKind::kUnavailable,
+        "this process was forked from the one that sharded the model, and {} cannot be used across "
+        "a fork; shard the model in this process, or start it with spawn",
+        group ? "a process group" : "CUDA");
+  }
+
+  void after_fork() {
+    std::construct_at(&changing);
+    // It is never destroyed here, since that would wait for threads that this process lacks.
+    if (group || live.topology().compute_device != DeviceType::kCpu)
+      left_behind = weak_from_this().lock();
   }
 
   const RuntimeOptions options;
   LiveWeights live;
-  std::mutex changing;                 // A group has its own way to order changes.
-  const std::unique_ptr<Group> group;  // Null if this process holds every rank.
+  std::mutex changing;                       // A group has its own way to order changes.
+  const std::unique_ptr<Group> group;        // Null if this process holds every rank.
+  std::shared_ptr<SharedState> left_behind;  // Itself, in a child that cannot use it.
+  const ForkHandler fork_handler{[this] { after_fork(); }};
 };
 
 }  // namespace
@@ -52,6 +74,7 @@ class ShardedModel::Engine {
         selection(std::make_shared<Selection>(live, spec, shared->options, group)),
         output_pool(std::make_shared<OutputPool>(selection->layout()->matrices.size() *
                                                  std::min(live.topology().max_in_flight, 64))) {
+    shared->require_usable();
     live.add_user(selection);
     selection->lend();  // So that the first request finds it ready.
   }
@@ -60,6 +83,7 @@ class ShardedModel::Engine {
   // again if another rank changes the weights first.
   template <typename Body>
   void request(const Body& body) const {
+    shared->require_usable();
     const LiveWeights::Clock::time_point start = LiveWeights::Clock::now();
     const auto attempt = [&] {
       const Selection::Loan workspace = selection->lend();
@@ -164,6 +188,7 @@ int64_t ShardedModel::forward_into(const Batch& batch, std::span<const MutableTe
 
 ChangeReport ShardedModel::update_rows(std::string_view table, const TensorView& ids,
                                        const TensorView& rows) const {
+  engine_->shared->require_usable();
   RowUpdate update;
   const std::exception_ptr complaint =
       complaint_of([&] { update = quantize_update(model(), table, ids, rows); });
@@ -172,6 +197,7 @@ ChangeReport ShardedModel::update_rows(std::string_view table, const TensorView&
 
   const std::lock_guard lock(engine_->shared->changing);
   const StagedRows staged(*engine_->live.current()->weights, update);
+  check_interrupt();
   ChangeReport report = engine_->live.write({&staged, 1});
   report.pruned_ids = staged.pruned_ids();
   return report;
@@ -192,11 +218,11 @@ ChangeReport ShardedModel::reload(const WeightSource& source,
 ServingStats ShardedModel::stats() const { return engine_->live.stats(); }
 
 void ShardedModel::sit_out() const {
-  if (engine_->group != nullptr) engine_->group->sit_out();
+  if (engine_->group != nullptr && !engine_->shared->left_behind) engine_->group->sit_out();
 }
 
 void ShardedModel::stop() const {
-  if (engine_->group != nullptr) engine_->group->leave();
+  if (engine_->group != nullptr && !engine_->shared->left_behind) engine_->group->leave();
 }
 
 void ShardedModel::serve() const {
@@ -222,6 +248,7 @@ DeviceId ShardedModel::output_device(const Batch& batch) const {
 
 int64_t ShardedModel::check_deferred() const {
   if (topology().compute_device == DeviceType::kCpu) return 0;
+  engine_->shared->require_usable();
   const Gate::Pass pass(engine_->live.gate());
   return engine_->selection->lend()->binding->on_gpus->check_deferred();
 }

@@ -11,6 +11,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "shardwright/core/fork.h"
 #include "shardwright/sharding/bound_batch.h"
 #include "shardwright/sharding/stats.h"
 
@@ -33,7 +34,7 @@ class Ledger {
  private:
   friend class Tally;
 
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   ServingStats settled_;  // All but the tallies that live.
   std::unordered_set<const Tally*> tallies_;
 };

@@ -9,6 +9,7 @@
 
 #include "shardwright/core/error.h"
 #include "shardwright/inference/torch/tensor_bridge.h"
+#include "shardwright/inference/torch/ties.h"
 #include "shardwright/quant/checkpoint_names.h"
 
 namespace shardwright {
@@ -165,6 +166,7 @@ Model model_of(const std::vector<FoundCollection>& collections) {
   for (const FoundCollection& collection : collections) {
     model.modules.emplace_back(collection.tables->config()).path = collection.path;
   }
+  state_ties(collections, model);
   return complete_model(std::move(model));
 }
 

@@ -11,11 +11,13 @@
 #include <c10/core/GradMode.h>
 
 #include "shardwright/core/error.h"
+#include "shardwright/core/wrapped_names.h"
 #include "shardwright/formats/safetensors.h"
 #include "shardwright/inference/memory_weights.h"
 #include "shardwright/inference/torch/collection_tables.h"
 #include "shardwright/inference/torch/renamed_weights.h"
 #include "shardwright/inference/torch/tensor_bridge.h"
+#include "shardwright/inference/torch/ties.h"
 #include "shardwright/quant/table_reader.h"
 
 namespace shardwright {
@@ -139,9 +141,13 @@ class PendingLoad {
  public:
   // A tensor that has several names may be stored under any one of them.
   void add_dense_tensors(const SafetensorsFile& file, const NamedTensors& tensors) {
+    std::vector<std::string> wanted;
+    for (const auto& [name, tensor] : tensors) wanted.push_back(name);
+    const auto stored = match_wrapped_names(wanted, file.names());
     std::unordered_set<const void*> done;
     for (const bool required : {false, true}) {
-      for (const auto& [name, tensor] : tensors) {
+      for (const auto& [own, tensor] : tensors) {
+        const std::string& name = stored.contains(own) ? stored.at(own) : own;
         if ((required || file.find(name)) && done.insert(tensor.unsafeGetTensorImpl()).second) {
           copies_.emplace_back(tensor, read_dense_tensor(file, name, tensor));
         }
@@ -206,6 +212,8 @@ void quantize_inference_model(torch::nn::Module& root, const QuantizeModelOption
   const Collections collections = find_collections(root);
   Model model = model_of(collections);
   assign_types(collections, options, model);
+  untie_other_types(model);
+  warn_of_dense_ties(collections, find_dense_tensors(root));
   ShardingPlan on_one_rank;
   for (ModuleConfig& module : model.modules) {
     for (TableConfig& table : module.tables) {
@@ -228,6 +236,7 @@ void quantize_inference_model(torch::nn::Module& root, const QuantizeModelOption
 ShardingPlan shard_quant_model(torch::nn::Module& root, const ShardOptions& options,
                                int64_t batch_size) {
   const Collections collections = find_collections(root);
+  warn_of_dense_ties(collections, find_dense_tensors(root));
   return shard_with(collections, batch_size, [&](const Model& model) {
     if (!options.runtime.group.reads_weights())
       return shard_quant_model(model, no_weights(), options);
@@ -237,7 +246,9 @@ ShardingPlan shard_quant_model(torch::nn::Module& root, const ShardOptions& opti
 
 ShardingPlan shard_quant_model(torch::nn::Module& root, const std::filesystem::path& checkpoint,
                                const ShardOptions& options, int64_t batch_size) {
-  return shard_with(find_collections(root), batch_size, [&](const Model& model) {
+  const Collections collections = find_collections(root);
+  warn_of_dense_ties(collections, find_dense_tensors(root));
+  return shard_with(collections, batch_size, [&](const Model& model) {
     return shard_quant_model(model, checkpoint, options);
   });
 }
@@ -270,12 +281,14 @@ void load_checkpoint(torch::nn::Module& root, const std::filesystem::path& check
     return collection.tables->quantized() || collection.tables->is_meta();
   });
   const Model model = collections.empty() ? Model() : model_of(collections);
+  const auto weights = std::make_shared<const AliasedWeights>(file, model);
   PendingLoad pending;
   pending.add_dense_tensors(file, find_dense_tensors(root));
   for (size_t m = 0; m < collections.size(); ++m) {
     const ModuleConfig& module = model.modules[m];
     for (size_t t = 0; t < module.tables.size(); ++t) {
-      pending.add_table(TableReader(file, {&module, &module.tables[t]}), *collections[m].tables, t);
+      pending.add_table(TableReader(weights, {&module, &module.tables[t]}), *collections[m].tables,
+                        t);
     }
   }
   pending.apply();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardwright/core/ties.h"
 #include "shardwright/planner/cost_model.h"
 
 namespace shardwright {
@@ -39,12 +40,13 @@ PlanBreakdown break_down(const Model& model, const Topology& topology, const Pla
                                .capacity_bytes = topology.capacity_bytes(rank)});
   }
   const std::vector<TableRef> tables = list_tables(model);
+  const std::vector<bool> shares = shares_rows(model, placement);
   for (size_t t = 0; t < tables.size(); ++t) {
     const TableConfig& config = *tables[t].config;
     const std::string prefix = model.modules.size() > 1 ? tables[t].module->path + "/" : "";
     TableBreakdown table{prefix + config.name, config.rows(), config.embedding_dim, config.type(),
                          placement[t]};
-    const std::vector<ShardCost> each = shard_costs(*costs, config, placement[t]);
+    const std::vector<ShardCost> each = shard_costs(*costs, config, placement[t], shares[t]);
     for (size_t s = 0; s < each.size(); ++s) {
       const Shard& shard = placement[t].shards[s];
       const double traffic_ms =

@@ -38,7 +38,9 @@ uint64_t digest_model(const Model& model) {
   for (const auto [module, table] : list_tables(model)) {
     digest.add(module->path).add(module->kind).add(table->name).add(table->num_embeddings);
     digest.add(table->rows()).add(table->embedding_dim).add(table->pooling).add(table->type());
-    digest.add(table->is_weighted).add(table->feature_names.size());
+    digest.add(table->tied_to.value_or(""))
+        .add(table->is_weighted)
+        .add(table->feature_names.size());
     for (size_t f = 0; f < table->feature_names.size(); ++f) {
       digest.add(table->feature_names[f]).add(table->position_weight_count(f));
     }

@@ -12,6 +12,7 @@
 #include "shardwright/core/digest.h"
 #include "shardwright/core/error.h"
 #include "shardwright/quant/cuda/gpu.h"
+#include "shardwright/quant/table_chunks.h"
 #include "shardwright/sharding/device/gpu_ranks.h"
 #include "shardwright/sharding/group/fingerprint.h"
 #include "shardwright/sharding/group/message.h"
@@ -151,7 +152,10 @@ Version load_rank(LoadInputs inputs, const RuntimeOptions& options) {
   together(communicator, "load", [&](const GiveUpCheck& check) {
     weights = std::make_shared<ResidentWeights>(model, loaded.topology, placement, has_remapping,
                                                 communicator.rank(), own_gpu);
-    if (group.source_rank) return;
+    if (group.source_rank) {
+      if (group.reads_weights()) require_tied_weights_equal(model, readers, *options.executor);
+      return;
+    }
     weights->fill(readers, {*options.executor, [&](int64_t done, int64_t total) {
                               check();
                               if (options.load_progress) options.load_progress(done, total);

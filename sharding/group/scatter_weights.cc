@@ -76,6 +76,7 @@ class Scatter {
 
   void run() {
     for (size_t t = 0; t < tables_.size(); ++t) {
+      if (tables_[t].shares_rows) continue;
       const TableConfig& config = *tables_[t].table.config;
       add_all(t, Cargo::kRows, config.rows(),
               ceil_div(kParcelFloatBytes, config.embedding_dim * int64_t{sizeof(float)}));
@@ -93,7 +94,9 @@ class Scatter {
  private:
   static int64_t count_rows(const ResidentWeights& weights) {
     int64_t rows = 0;
-    for (const ResidentTable& table : weights.tables()) rows += table.table.config->rows();
+    for (const ResidentTable& table : weights.tables()) {
+      if (!table.shares_rows) rows += table.table.config->rows();
+    }
     return rows;
   }
 

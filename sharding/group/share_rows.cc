@@ -24,9 +24,13 @@ int64_t width_of(const ResidentTable& table) {
 }
 
 // By rank. A pruned table's owners get every id, since the map lies with them.
-std::vector<RowUpdate> route(const ResidentTable& table, const RowUpdate& update, size_t ranks) {
+std::vector<RowUpdate> route(const ResidentWeights& weights, const RowUpdate& update,
+                             size_t ranks) {
+  const ResidentTable& table = weights.tables()[update.table];
   std::vector<std::vector<Block>> held(ranks);
-  for (const ResidentShard& part : table.shards) held[part.shard.rank].push_back(part.shard);
+  for (const ResidentTable* written : tables_written(weights, update.table)) {
+    for (const ResidentShard& part : written->shards) held[part.shard.rank].push_back(part.shard);
+  }
   const int64_t width = width_of(table);
   std::vector<RowUpdate> parts(ranks, {update.table});
   for (size_t rank = 0; rank < ranks; ++rank) {
@@ -70,7 +74,7 @@ ChangeReport share_rows(Communicator& communicator, const RowUpdate* own,
   std::vector<Note> notes(ranks);
   const auto make_offers = [&] {
     check_ids(*weights, *own);
-    out = route(weights->tables()[own->table], *own, ranks);
+    out = route(*weights, *own, ranks);
     const uint64_t digest =
         Digest().add(own->table).add(std::as_bytes(std::span(own->ids))).add(own->rows).value();
     for (size_t rank = 0; rank < ranks; ++rank) {

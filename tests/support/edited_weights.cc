@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "shardwright/core/ties.h"
 #include "shardwright/quant/checkpoint_names.h"
 
 namespace shardwright {
@@ -22,6 +23,13 @@ FloatRows draw_rows(const Model& model, int64_t most_ids, Random& random) {
   return update;
 }
 
+EditedWeights::EditedWeights(const Model& model, uint64_t seed) : base_(model, seed) {
+  const std::vector<TableRef> tables = list_tables(model);
+  const std::vector<size_t> owners = tie_owners(model);
+  const auto name = [&](size_t t) { return table_prefixes(tables[t]).front() + kWeightSuffix; };
+  for (size_t t = 0; t < tables.size(); ++t) owners_[name(t)] = name(owners[t]);
+}
+
 int64_t EditedWeights::edit(const FloatRows& update) {
   const std::string prefix = table_prefixes(update.table).front();
   const int64_t dim = update.table.config->embedding_dim;
@@ -32,7 +40,7 @@ int64_t EditedWeights::edit(const FloatRows& update) {
       base_.read_rows(prefix + kRemappingSuffix, row, 1, reinterpret_cast<std::byte*>(&row));
     }
     if (row < 0) ++pruned_ids;
-    if (row >= 0) edits_[prefix + kWeightSuffix][row].assign(values, values + dim);
+    if (row >= 0) edits_[owners_.at(prefix + kWeightSuffix)][row].assign(values, values + dim);
     values += dim;
   }
   return pruned_ids;
@@ -41,7 +49,7 @@ int64_t EditedWeights::edit(const FloatRows& update) {
 void EditedWeights::read_rows(const std::string& name, int64_t begin, int64_t count,
                               std::byte* out) const {
   base_.read_rows(name, begin, count, out);
-  const auto found = edits_.find(name);
+  const auto found = edits_.find(owners_.contains(name) ? owners_.at(name) : name);
   if (found == edits_.end()) return;
   const auto end = found->second.lower_bound(begin + count);
   for (auto edit = found->second.lower_bound(begin); edit != end; ++edit) {

@@ -27,7 +27,7 @@ FloatRows draw_rows(const Model& model, int64_t most_ids, Random& random);
 // Random weights with some rows replaced.
 class EditedWeights final : public WeightSource {
  public:
-  EditedWeights(const Model& model, uint64_t seed) : base_(model, seed) {}
+  EditedWeights(const Model& model, uint64_t seed);
 
   // Returns how many of the ids have no row.
   int64_t edit(const FloatRows& update);
@@ -42,6 +42,7 @@ class EditedWeights final : public WeightSource {
 
  private:
   RandomWeights base_;
+  std::map<std::string, std::string> owners_;  // Of each table's weight. Edits are kept there.
   std::map<std::string, std::map<int64_t, std::vector<float>>> edits_;  // By tensor and row.
 };
 

@@ -5,6 +5,8 @@
 #include <map>
 #include <numeric>
 
+#include "shardwright/core/ties.h"
+
 namespace shardwright {
 namespace {
 
@@ -94,6 +96,20 @@ Model draw_model(Random& random) {
       module.tables.back().name = "t" + std::to_string(t);
     }
   }
+  Random ties = Random(random).fork(0);
+  const ModuleConfig& first = model.modules.front();
+  if (const TableConfig owner = first.tables.back();
+      !owner.num_embeddings_post_pruning && ties.chance(0.4)) {
+    const auto kind = static_cast<ModuleKind>(ties.between(0, 2));
+    TableConfig table = draw_table(kind, ties);
+    table.name = "tied";
+    table.tied_to = first.path + "/" + owner.name;
+    table.num_embeddings = owner.num_embeddings;
+    table.embedding_dim = owner.embedding_dim;
+    table.data_type = owner.data_type;
+    table.num_embeddings_post_pruning.reset();
+    model.modules.push_back({"sparse.tied", kind, {table}});
+  }
   return complete_model(std::move(model));
 }
 
@@ -103,6 +119,13 @@ ShardingPlan draw_plan(const Model& model, int world_size, Random& random) {
     const auto type = static_cast<ShardingType>(random.between(0, 3));
     TableSharding& entry =
         plan.tables.emplace_back(TableSharding{table.module->path, table.config->name, type});
+    if (const size_t owner = tie_owners(model)[plan.tables.size() - 1];
+        table.config->tied_to && random.chance(0.6)) {
+      entry = plan.tables[owner];
+      entry.module_path = table.module->path;
+      entry.table = table.config->name;
+      continue;
+    }
     const int64_t rows = table.config->rows();
     const int64_t dim = table.config->embedding_dim;
     if (type == ShardingType::kTableWise || type == ShardingType::kReplicated) {

@@ -22,6 +22,16 @@ TEST(ModuleTreeTest, ReadsStridedWeights) {
   EXPECT_SAME(net.everything(features()), expected);
 }
 
+TEST(ModuleTreeTest, TablesThatShareAWeightStayOneTable) {
+  Net net;
+  net.positions->parameters().front().set_data(net.sequence->parameters().front().detach());
+  convert(net, Form::kPlanned);
+  EXPECT_EQ(model_of(net).modules[2].tables[0].tied_to, "sequence/recent");
+  EXPECT_EQ(model_of(*net.positions).modules[0].tables[0].tied_to, std::nullopt);
+  update_rows(net, "recent", at::arange(9), at::zeros({9, 2}));
+  EXPECT_SAME(net.positions->forward(features()).values(), at::zeros({3, 2}));
+}
+
 TEST(ModuleTreeTest, FreesOldWeightsWhileLookupsAndOutputsLive) {
   Net net;
   const GroupedLookup lookup(net);
