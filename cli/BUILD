@@ -7,6 +7,7 @@ sw_library(
     copts = ["-O1"],
     deps = [
         "//core",
+        "//formats",
         "@cli11",
     ],
 )

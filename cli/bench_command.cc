@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "shardwright/cli/console.h"
 #include "shardwright/cli/latency.h"
 #include "shardwright/cli/serving_command.h"
 #include "shardwright/core/footprint.h"
@@ -165,8 +166,8 @@ class BenchCommand final : public ServingCommand {
       bytes += size_of(batches.emplace_back(make_random_batch(workload.model, {seeds.bits()})));
     }
     if (ranks_.rank() == 0) {
-      fmt::print(stderr, "No --input: using random batches ({}, seed {}) with Zipf ids.\n",
-                 batches.size(), shared_.seed);
+      note("No --input: using random batches ({}, seed {}) with Zipf ids.\n", batches.size(),
+           shared_.seed);
     }
     return batches;
   }

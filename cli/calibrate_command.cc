@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "shardwright/cli/console.h"
 #include "shardwright/cli/group_command.h"
 #include "shardwright/cli/probe_timing.h"
 #include "shardwright/cli/progress_line.h"
@@ -96,14 +97,11 @@ class CalibrateCommand final : public GroupCommand {
     JsonWriter json;
     json.begin_object().field("version", kFormatVersion).field("about", about);
     write_topology_fields(topology, json.field("compute_device", device_));
-    if (file) {
-      file->write(json.end().finish());
-      file->commit();
-    } else {
-      fmt::print("{}", json.end().finish());
-    }
+    const std::string text = json.end().finish();
+    if (file) file->write(text);
     if (json_) print_probes(topology.costs);
-    if (!json_) fmt::print(stderr, "{}\n", about);
+    file ? file->commit() : print_result(text);
+    if (!json_) note("{}\n", about);
     return kExitSuccess;
   }
 
@@ -177,7 +175,7 @@ class CalibrateCommand final : public GroupCommand {
     json.begin_object().field("version", kFormatVersion);
     write_probes(lookups_, costs, json.key("lookups"));
     write_probes(messages_, costs, json.key("messages"));
-    fmt::print("{}", json.end().finish());
+    print_result(json.end().finish(), output_);
   }
 
   std::optional<std::string> output_;

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "shardwright/cli/command.h"
+#include "shardwright/cli/console.h"
 #include "shardwright/cli/plan_review.h"
 #include "shardwright/formats/output_file.h"
 #include "shardwright/formats/plan_json.h"
@@ -87,14 +88,18 @@ class ExplainCommand final : public Command {
     if (against_path_) changes = diff_plans(examine_earlier(config, plan.topology), plan);
     const PlanDiff* diff = changes ? &*changes : nullptr;
 
-    if (html_path_) write_text_file(*html_path_, render_html(plan, diff));
+    std::optional<OutputFile> page;
+    if (html_path_) page.emplace(*html_path_).write(render_html(plan, diff));
     if (shared_.json) {
-      fmt::print("{}", format_json(plan, diff));
+      print_result(format_json(plan, diff), html_path_);
     } else {
-      fmt::print(
-          "{}", changes ? summarize_plan(plan) + explain_diff(plan, *changes) : explain_plan(plan));
+      print_result(
+          changes ? summarize_plan(plan) + explain_diff(plan, *changes) : explain_plan(plan),
+          html_path_);
     }
-    if (html_path_) fmt::print(stderr, "Wrote {}.\n", printable(*html_path_));
+    if (!page) return kExitSuccess;
+    page->commit();
+    note("Wrote {}.\n", printable(*html_path_));
     return kExitSuccess;
   }
 

@@ -8,6 +8,8 @@
 #include <CLI/CLI.hpp>
 #include <fmt/ranges.h>
 
+#include "shardwright/formats/sizes.h"
+
 namespace shardwright::cli {
 namespace {
 
@@ -36,6 +38,7 @@ int64_t parse_whole_number(const std::string& text, int64_t least, int64_t most)
   std::optional<int64_t> value = parse_all<int64_t>(text);
   const std::optional<double> real = parse_all<double>(text);
   if (!value && real && std::abs(*real) <= 0x1p53 && *real == std::floor(*real)) {
+    refuse_thousands_point(text);
     value = static_cast<int64_t>(*real);
   }
   if (value && *value >= least && *value <= most) return *value;
@@ -72,9 +75,10 @@ void FlagSet::add_switch(const std::string& name, bool& target, const std::strin
 }
 
 std::optional<size_t> parse_command_line(std::span<const char* const> arguments,
-                                         const std::string& description,
+                                         const std::string& description, const std::string& version,
                                          std::span<const Subcommand> subcommands) {
   CLI::App app(description, "shardwright");
+  app.set_version_flag("--version", version, "Print the version and exit");
   app.require_subcommand(0, 1);
   app.allow_extras();
   std::vector<CLI::App*> apps;

@@ -85,10 +85,10 @@ struct Subcommand {
   std::function<void(FlagSet&)> declare;
 };
 
-// Returns the index of the subcommand asked for, or nothing if it printed the help instead. Throws
-// on bad usage.
+// Returns the index of the subcommand asked for, or nothing if it printed the help or the version.
+// Throws on bad usage.
 std::optional<size_t> parse_command_line(std::span<const char* const> arguments,
-                                         const std::string& description,
+                                         const std::string& description, const std::string& version,
                                          std::span<const Subcommand> subcommands);
 
 }  // namespace shardwright::cli

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "shardwright/cli/command.h"
+#include "shardwright/cli/console.h"
 #include "shardwright/cli/plan_review.h"
 #include "shardwright/formats/output_file.h"
 #include "shardwright/formats/plan_json.h"
@@ -53,18 +54,12 @@ class PlanCommand final : public Command {
     const PlanResult& result = planned.result;
     // Without -o, standard output is the plan's.
     const bool as_json = shared_.json && (output_ || !result.plan);
-    if (result.plan) {
-      const std::string text = format_plan(*result.plan, planned.topology);
-      if (file) {
-        file->write(text);
-        file->commit();
-      } else {
-        fmt::print("{}", text);
-      }
-    }
+    const std::string text = result.plan ? format_plan(*result.plan, planned.topology) : "";
+    if (file) file->write(text);
     if (as_json) print_json(config.model, planned);
     if (!result.plan)
       fail(ErrorKind::kNoPlan, "{}{}", describe_no_plan(result), world_size_note(planned));
+    file ? file->commit() : print_result(text);
     if (!as_json) print_summary(config.model, planned);
     print_warnings(result.warnings);
     return kExitSuccess;
@@ -88,14 +83,12 @@ class PlanCommand final : public Command {
     const PlanResult& result = planned.result;
     const Placement placement =
         review_plan(model, planned.topology, *result.plan, shared_.planner).placement;
-    fmt::print(
-        stderr, "{}{}",
-        summarize_plan(break_down(model, planned.topology, placement, shared_.planner.cost_model)),
-        describe_certificate(result));
+    note("{}{}",
+         summarize_plan(break_down(model, planned.topology, placement, shared_.planner.cost_model)),
+         describe_certificate(result));
     if (!min_world_size_) return;
-    fmt::print(stderr,
-               "World size  {} is the fewest ranks that gave a plan; the proven minimum is {}.\n",
-               planned.topology.world_size, planned.proven_minimum);
+    note("World size  {} is the fewest ranks that gave a plan; the proven minimum is {}.\n",
+         planned.topology.world_size, planned.proven_minimum);
   }
 
   void print_json(const Model& model, const FewestRanks& planned) const {
@@ -113,7 +106,7 @@ class PlanCommand final : public Command {
     } else {
       write_diagnosis(model, result.diagnosis, json);
     }
-    fmt::print("{}", json.end().finish());
+    print_result(json.end().finish(), output_);
   }
 
   SharedFlags shared_;

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include "shardwright/cli/console.h"
+
 namespace shardwright::cli {
 
 void refuse_plan(const std::string& path, const PlanReview& review) {
@@ -10,7 +12,7 @@ void refuse_plan(const std::string& path, const PlanReview& review) {
 }
 
 void print_warnings(std::span<const std::string> warnings) {
-  for (const std::string& warning : warnings) fmt::print(stderr, "warning: {}\n", warning);
+  for (const std::string& warning : warnings) note("warning: {}\n", warning);
 }
 
 void write_estimate(const PlanEstimate& estimate, const Topology& topology, JsonWriter& json) {

@@ -1,9 +1,7 @@
 #include "shardwright/cli/program.h"
 
-#include <cerrno>
 #include <csignal>
 #include <cstdio>
-#include <cstring>
 #include <filesystem>
 #include <new>
 #include <vector>
@@ -11,6 +9,7 @@
 #include <fmt/format.h>
 
 #include "shardwright/cli/command.h"
+#include "shardwright/cli/console.h"
 #include "shardwright/cli/group_command.h"
 #include "shardwright/cli/launcher.h"
 #include "shardwright/comm/rendezvous.h"
@@ -18,6 +17,9 @@
 
 namespace shardwright::cli {
 namespace {
+
+// As in pyproject.toml. A test of the wheel compares the two.
+constexpr const char* kVersion = "shardwright 0.1.0";
 
 std::vector<std::string> as_rank(std::span<const char* const> arguments,
                                  const RankSupport& support) {
@@ -64,23 +66,22 @@ int run(std::span<const char* const> arguments, const RankSupport& support) {
 
   const std::optional<size_t> chosen = parse_command_line(
       arguments, "Plans, quantizes and shards the embedding tables of recommender models.",
-      subcommands);
+      kVersion, subcommands);
   const int code = chosen ? run_command(*commands[*chosen], arguments, support) : kExitSuccess;
-  if (std::fflush(stdout) != 0) {
-    fail(ErrorKind::kUnavailable, "cannot write to standard output: {}", std::strerror(errno));
-  }
+  flush_results();
   return code;
 }
 
 int report(const char* message, int code) {
   std::fflush(stdout);
-  if (!leave_error_for_launcher(message)) std::fprintf(stderr, "error: %s\n", message);
+  if (!leave_error_for_launcher(message)) note("error: {}\n", message);
   return code;
 }
 
 }  // namespace
 
 int run_program(std::span<const char* const> arguments, const RankSupport& support) {
+  hold_closed_streams();
   std::signal(SIGXFSZ, SIG_IGN);  // A limit on file size is then an error like a full disk.
   try {
     return run(arguments, support);

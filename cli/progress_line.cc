@@ -2,16 +2,20 @@
 
 #include <unistd.h>
 
-#include <cstdio>
+#include <utility>
 
 #include <fmt/format.h>
+
+#include "shardwright/cli/console.h"
 
 namespace shardwright::cli {
 
 constexpr const char* kWipeLine = "\r\x1b[K";
 
-ProgressLine::~ProgressLine() {
-  if (shown_) std::fputs(kWipeLine, stderr);
+ProgressLine::~ProgressLine() { clear(); }
+
+void ProgressLine::clear() {
+  if (std::exchange(shown_, false)) write_note(kWipeLine);
 }
 
 ProgressCallback ProgressLine::callback() {
@@ -20,8 +24,8 @@ ProgressCallback ProgressLine::callback() {
     if (Clock::now() < next_update_) return;
     next_update_ = Clock::now() + std::chrono::milliseconds(200);
     shown_ = true;
-    fmt::print(stderr, "{}{}: {:.0f}%", kWipeLine, job_,
-               100 * static_cast<double>(done) / static_cast<double>(total));
+    note("{}{}: {:.0f}%", kWipeLine, job_,
+         100 * static_cast<double>(done) / static_cast<double>(total));
   };
 }
 

@@ -18,6 +18,7 @@ class ProgressLine {
 
   // Valid while this is.
   ProgressCallback callback();
+  void clear();
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "shardwright/cli/command.h"
+#include "shardwright/cli/console.h"
 #include "shardwright/cli/progress_line.h"
 #include "shardwright/cli/workload.h"
 #include "shardwright/inference/quantize.h"
@@ -10,7 +11,7 @@
 namespace shardwright::cli {
 namespace {
 
-void print_json(const QuantizeReport& report) {
+std::string format_json(const QuantizeReport& report) {
   const std::vector<TableRef> tables = list_tables(report.model);
   JsonWriter json;
   json.begin_object().field("version", kFormatVersion).key("tables").begin_array();
@@ -22,10 +23,10 @@ void print_json(const QuantizeReport& report) {
     json.field("written_bytes", report.tables[t].written_bytes);
     json.field("relative_rms_error", report.tables[t].relative_rms_error).end();
   }
-  fmt::print("{}", json.end().end().finish());
+  return json.end().end().finish();
 }
 
-void print_table(const QuantizeReport& report, const std::string& output) {
+std::string format_table(const QuantizeReport& report, const std::string& output) {
   const std::vector<TableRef> tables = list_tables(report.model);
   std::vector<std::string> names;
   size_t width = 5;
@@ -34,19 +35,20 @@ void print_table(const QuantizeReport& report, const std::string& output) {
     width = std::max(width, names.back().size());
   }
   constexpr const char* kRow = "{:<{}}  {:<4}  {:>11}  {:>11}  {}\n";
-  fmt::print(kRow, "table", width, "type", "before", "after", "relative RMS error");
+  std::string text =
+      fmt::format(kRow, "table", width, "type", "before", "after", "relative RMS error");
   QuantizedTable total;
   for (size_t t = 0; t < tables.size(); ++t) {
     const QuantizedTable& table = report.tables[t];
-    fmt::print(kRow, names[t], width, tables[t].config->type(), format_bytes(table.source_bytes),
-               format_bytes(table.written_bytes),
-               table.relative_rms_error ? fmt::format("{:.3g}", *table.relative_rms_error)
-                                        : "(quantized already)");
+    text += fmt::format(kRow, names[t], width, tables[t].config->type(),
+                        format_bytes(table.source_bytes), format_bytes(table.written_bytes),
+                        table.relative_rms_error ? fmt::format("{:.3g}", *table.relative_rms_error)
+                                                 : "(quantized already)");
     total.source_bytes += table.source_bytes;
     total.written_bytes += table.written_bytes;
   }
-  fmt::print("Wrote {}: {} of tables, from {}.\n", printable(output),
-             format_bytes(total.written_bytes), format_bytes(total.source_bytes));
+  return text + fmt::format("Wrote {}: {} of tables, from {}.\n", printable(output),
+                            format_bytes(total.written_bytes), format_bytes(total.source_bytes));
 }
 
 // Such a config now contradicts the checkpoint, which a later command would refuse.
@@ -56,8 +58,8 @@ void note_overridden_types(const Model& asked, const Model& written) {
   for (size_t t = 0; t < before.size(); ++t) {
     const std::optional<DataType>& stated = before[t].config->data_type;
     if (!stated || stated == after[t].config->data_type) continue;
-    fmt::print(stderr, "Note: {} is {}, not the config's {}; give the new file as CONFIG.\n",
-               after[t].label(), after[t].config->type(), *stated);
+    note("Note: {} is {}, not the config's {}; give the new file as CONFIG.\n", after[t].label(),
+         after[t].config->type(), *stated);
   }
 }
 
@@ -78,7 +80,6 @@ class QuantizeCommand final : public Command {
     const Workload workload = Workload::open(shared_, inputs_);
     const QuantizeReport report = quantize(workload);
     note_overridden_types(workload.model, report.model);
-    shared_.json ? print_json(report) : print_table(report, output_);
     return kExitSuccess;
   }
 
@@ -89,6 +90,10 @@ class QuantizeCommand final : public Command {
     options.topology = workload.options.topology;
     options.threads = shared_.runtime.threads;
     options.progress = progress.callback();
+    options.before_commit = [&](const QuantizeReport& report) {
+      progress.clear();
+      print_result(shared_.json ? format_json(report) : format_table(report, output_), output_);
+    };
     return quantize_checkpoint(workload.model, *workload.file, output_, options);
   }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "shardwright/cli/console.h"
 #include "shardwright/cli/serving_command.h"
 #include "shardwright/core/batch_shape.h"
 #include "shardwright/formats/batch_file.h"
@@ -96,15 +97,18 @@ class RunCommand final : public ServingCommand {
       outputs = to_host(sharded.model.select(spec_).forward(batch));
       named = spec_.groups.empty() ? outputs.named() : groups(outputs);
     });
-    ranks_.together("run", [&] {
-      if (own_output) write_outputs(*own_output, named);
-    });
     int64_t skipped_ids = outputs.skipped_ids;
     if (workload.options.topology.serving != Serving::kSameBatch) {
       skipped_ids = 0;
       for (const auto& rank : ranks_.gather({outputs.skipped_ids})) skipped_ids += rank[0];
     }
-    if (leads) report(sharded, named, skipped_ids);
+    ranks_.together("run", [&] {
+      if (leads && shared_.json) print_result(format_json(sharded, named, skipped_ids), own_output);
+    });
+    ranks_.together("run", [&] {
+      if (own_output) write_outputs(*own_output, named);
+    });
+    if (leads && !shared_.json) report(sharded, named, skipped_ids);
     return kExitSuccess;
   }
 
@@ -144,22 +148,22 @@ class RunCommand final : public ServingCommand {
     return named;
   }
 
+  std::string format_json(const ShardResult& sharded, std::span<const NamedOutput> named,
+                          int64_t skipped_ids) const {
+    JsonWriter json;
+    json.begin_object().field("version", kFormatVersion);
+    write_sharding(sharded, json);
+    json.field("skipped_ids", skipped_ids).key("outputs").begin_array();
+    for (const NamedOutput& output : named) write_output(output, !output_, json);
+    return json.end().end().finish();
+  }
+
   void report(const ShardResult& sharded, std::span<const NamedOutput> named,
               int64_t skipped_ids) const {
-    if (shared_.json) {
-      JsonWriter json;
-      json.begin_object().field("version", kFormatVersion);
-      write_sharding(sharded, json);
-      json.field("skipped_ids", skipped_ids).key("outputs").begin_array();
-      for (const NamedOutput& output : named) write_output(output, !output_, json);
-      fmt::print("{}", json.end().end().finish());
-      return;
-    }
-    fmt::print(stderr, "Sharded {}.\n", describe_sharding(sharded));
-    if (skipped_ids > 0) fmt::print(stderr, "Skipped {}.\n", counted(skipped_ids, "bad id"));
+    note("Sharded {}.\n", describe_sharding(sharded));
+    if (skipped_ids > 0) note("Skipped {}.\n", counted(skipped_ids, "bad id"));
     if (!output_) return print_summary(named);
-    fmt::print(stderr, "Wrote {} to {}.\n", counted(std::ssize(named), "output"),
-               printable(*output_));
+    note("Wrote {} to {}.\n", counted(std::ssize(named), "output"), printable(*output_));
   }
 
   std::string batch_path_;

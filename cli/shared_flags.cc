@@ -1,7 +1,9 @@
 #include "shardwright/cli/shared_flags.h"
 
+#include <regex>
 #include <sstream>
 
+#include "shardwright/cli/console.h"
 #include "shardwright/core/limits.h"
 #include "shardwright/formats/output_file.h"
 #include "shardwright/formats/plan_json.h"
@@ -18,6 +20,12 @@ std::vector<int64_t> parse_sizes(const std::string& text) {
   std::istringstream list(text + ",");
   for (std::string size; std::getline(list, size, ',');) sizes.push_back(parse_size(size));
   return sizes;
+}
+
+// Whether a comma of the list could also lie within a number: 1,024MiB, 1,5GiB or 16,384.
+bool has_doubtful_comma(const std::string& text) {
+  static const std::regex kPattern(R"((^|,)\s*(\d{1,3},\d|[\d.]+,[\d.]+\s*[A-Za-z]))");
+  return std::regex_search(text, kPattern);
 }
 
 std::vector<int> parse_indices(const std::string& text) {
@@ -52,7 +60,10 @@ void SharedFlags::declare(FlagSet& flags) {
   flags.add_whole({"--local-world-size", "N", "Ranks per host"}, local_world_size, 1,
                   kMaxWorldSize);
   flags.add({"--memory", "SIZE", "Per rank: 16GiB, or one for each: 16GiB,8GiB"},
-            [this](const std::string& text) { memory_bytes = parse_sizes(text); });
+            [this](const std::string& text) {
+              memory_bytes = parse_sizes(text);
+              doubtful_memory = has_doubtful_comma(text) ? text : "";
+            });
   flags.add_enum<DeviceType>({"--device", "DEVICE", "cpu or cuda"}, device);
   flags.add_enum<Serving>({"--serving", "WAY", "What to plan for: " + allowed_words<Serving>()},
                           serving);
@@ -91,7 +102,20 @@ void declare_gpus(FlagSet& flags, GpuOptions& gpus) {
       [&gpus](const std::string& text) { gpus.indices = parse_indices(text); });
 }
 
+void SharedFlags::check_memory_list() const {
+  if (doubtful_memory.empty()) return;
+  const std::string doubt = fmt::format(
+      "--memory: {} could be one size, or one for each of {} ranks, the first with {}. Write one "
+      "size without commas, such as 1024MiB or 1.5GiB, or give each size of a list its unit",
+      in_quotes(doubtful_memory), memory_bytes->size(), format_bytes(memory_bytes->front()));
+  // A front end may well have no memory for tables.
+  if (world_size != std::ssize(*memory_bytes) && !doubtful_memory.starts_with("0,"))
+    refuse("{}", doubt);
+  note("warning: {}. It is read as a list.\n", doubt);
+}
+
 Config SharedFlags::read_config() const {
+  check_memory_list();
   Config config = shardwright::read_config(config_path);
   Topology& topology = config.topology;
   if (topology_path) topology = read_topology(*topology_path, std::move(topology));

@@ -27,6 +27,7 @@ struct SharedFlags {
   std::optional<int> world_size;
   std::optional<int> local_world_size;
   std::optional<std::vector<int64_t>> memory_bytes;
+  std::string doubtful_memory;  // --memory as typed, if a comma in it could lie within a number.
   std::optional<DeviceType> device;
   std::optional<Serving> serving;
   std::optional<ScalarType> output_dtype;
@@ -52,6 +53,9 @@ struct SharedFlags {
   void protect_inputs(const std::string& output,
                       std::vector<std::optional<std::string>> inputs = {},
                       bool reads_config = true) const;
+
+ private:
+  void check_memory_list() const;
 };
 
 }  // namespace shardwright::cli

@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <bit>
+#include <unordered_set>
 
 #include <fmt/format.h>
 
+#include "shardwright/cli/console.h"
 #include "shardwright/cli/latency.h"
 #include "shardwright/cli/progress_line.h"
 #include "shardwright/cli/serving_command.h"
@@ -12,6 +14,18 @@
 
 namespace shardwright::cli {
 namespace {
+
+// Loading verifies the tables.
+void verify_other_tensors(const Workload& workload, const GiveUpCheck& check) {
+  std::unordered_set<std::string> of_tables;
+  for (const TableReader& reader : open_tables(workload.model, *workload.file)) {
+    of_tables.insert(reader.tensor_names().begin(), reader.tensor_names().end());
+  }
+  for (const TensorSpec& tensor : workload.file->tensors()) {
+    check();
+    if (!of_tables.contains(tensor.name)) workload.file->verify(tensor.name);
+  }
+}
 
 class VerifyCommand final : public ServingCommand {
  public:
@@ -47,6 +61,9 @@ class VerifyCommand final : public ServingCommand {
       samples = measure_batch(batch).samples;
     });
 
+    ranks_.together("verify", [&](const GiveUpCheck& check) {
+      if (leads && workload.file != nullptr) verify_other_tensors(workload, check);
+    });
     const ShardResult sharded = workload.shard();
     Outputs outputs;
     Latency latency;
@@ -111,7 +128,7 @@ class VerifyCommand final : public ServingCommand {
 
  private:
   Batch random_batch(const Workload& workload, bool leads) const {
-    if (leads) fmt::print(stderr, "No --input: using a random batch (seed {}).\n", shared_.seed);
+    if (leads) note("No --input: using a random batch (seed {}).\n", shared_.seed);
     const bool shared = workload.options.topology.serving == Serving::kSameBatch;
     const uint64_t seed = static_cast<uint64_t>(shared_.seed) + (shared ? 0 : ranks_.rank());
     return make_random_batch(workload.model, {seed, /*vary_lengths=*/true});

@@ -1,13 +1,17 @@
 #include "shardwright/cli/workload.h"
 
+#include <algorithm>
 #include <map>
 #include <numeric>
 
 #include <fmt/ranges.h>
 
+#include "shardwright/cli/console.h"
+#include "shardwright/cli/plan_review.h"
 #include "shardwright/cli/progress_line.h"
 #include "shardwright/comm/communicator.h"
 #include "shardwright/core/plan_check.h"
+#include "shardwright/core/ties.h"
 #include "shardwright/formats/plan_json.h"
 #include "shardwright/inference/checkpoint.h"
 #include "shardwright/inference/random_weights.h"
@@ -46,6 +50,15 @@ void shrink(Workload& workload, int64_t max_rows) {
     *plan = to_plan(workload.model, topology, placement);
     std::erase_if((*plan)->tables, [](const TableSharding& table) { return table.shards.empty(); });
   }
+}
+
+void warn_of_ties(const ShardResult& sharded) {
+  const Model& model = sharded.model.model();
+  if (std::ranges::none_of(list_tables(model),
+                           [](TableRef t) { return t.config->tied_to.has_value(); }))
+    return;
+  print_warnings(
+      warn_of_ties_apart(model, place_plan(model, sharded.model.topology(), sharded.plan)));
 }
 
 int64_t table_bytes(const ShardedModel& model) {
@@ -101,8 +114,8 @@ Workload Workload::open(const SharedFlags& shared, const WorkloadFlags& flags) {
   }
   if (flags.max_rows) shrink(workload, *flags.max_rows);
   if (!flags.quiet) {
-    fmt::print(stderr, "No --weights: using random weights (seed {}){}.\n", shared.seed,
-               flags.max_rows ? fmt::format(", at most {} rows a table", *flags.max_rows) : "");
+    note("No --weights: using random weights (seed {}){}.\n", shared.seed,
+         flags.max_rows ? fmt::format(", at most {} rows a table", *flags.max_rows) : "");
   }
   workload.weights = std::make_shared<RandomWeights>(workload.model, shared.seed);
   return workload;
@@ -114,7 +127,10 @@ ShardResult Workload::shard() const {
   const std::shared_ptr<Communicator>& group = options.runtime.group.communicator;
   if (!group || group->rank() == 0) with_progress.runtime.load_progress = progress.callback();
   try {
-    return shard_quant_model(model, weights ? *weights : no_weights(), with_progress);
+    ShardResult sharded =
+        shard_quant_model(model, weights ? *weights : no_weights(), with_progress);
+    if (!group || group->rank() == 0) warn_of_ties(sharded);
+    return sharded;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kUnavailable) throw;
     const bool on_gpu = options.topology.compute_device != DeviceType::kCpu;
