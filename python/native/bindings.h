@@ -11,12 +11,13 @@
 
 #include "shardwright/formats/config_json.h"
 #include "shardwright/formats/plan_json.h"
+#include "shardwright/python/native/python_calls.h"
 
 namespace shardwright::python {
 
 namespace nb = nanobind;
 
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<ReleasedGil>;
 
 inline Config config_from(const std::string& text) {
   return parse_config(parse_json(text, "config"));
@@ -26,12 +27,8 @@ inline ShardingPlan plan_from(const std::string& text) {
   return parse_plan(parse_json(text, "plan"));
 }
 
-// A ProgressCallback that lets Ctrl-C end a long load.
-inline void check_signals(int64_t /*done*/, int64_t /*total*/) {
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
+void bind_calls(nb::module_& module);
+void bind_names(nb::module_& module);
 void bind_planning(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_live_model(nb::module_& module);

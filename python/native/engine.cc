@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "shardwright/core/batch_shape.h"
+#include "shardwright/core/interrupt.h"
 #include "shardwright/formats/batch_file.h"
 #include "shardwright/inference/shard.h"
 #include "shardwright/python/native/arrays.h"
@@ -46,8 +47,7 @@ auto measure(const Batch& batch) {
 RuntimeOptions runtime_from(const std::string& text, const ProcessGroup* group) {
   const JsonValue json = parse_json(text, "options");
   RuntimeOptions runtime{.bad_ids = json.at("bad_ids").as_enum<BadIds>(),
-                         .executor = make_thread_pool(json.at("threads").as_int(0)),
-                         .load_progress = check_signals};
+                         .executor = make_thread_pool(json.at("threads").as_int(0))};
   if (group != nullptr) runtime.group.communicator = group->communicator;
   if (const auto rank = json.find("source_rank")) runtime.group.source_rank = rank->as_int(0);
   if (const auto gpus = json.find("gpus")) {
@@ -74,7 +74,7 @@ class Engine {
   static Engine from_weights(const std::string& config_json, const std::string& plan_json,
                              nb::handle weights, const RuntimeOptions& runtime) {
     const PythonWeights source(weights);
-    const nb::gil_scoped_release released;
+    const ReleasedGil released;
     return load(config_json, plan_json, source, runtime);
   }
 
@@ -108,7 +108,7 @@ class Engine {
   // The outputs are DLPack capsules on the host, wherever they were looked up.
   nb::tuple forward(const Batch& batch) const {
     const Outputs outputs = [&] {
-      const nb::gil_scoped_release released;
+      const ReleasedGil released;
       return to_host(model_->forward(batch));
     }();
     return list_outputs(outputs, to_capsule);
@@ -119,7 +119,7 @@ class Engine {
   nb::tuple forward_on_gpu(const Batch& batch, uintptr_t stream, nb::handle allocate) const {
     std::vector<nb::object> made;
     const Outputs outputs = [&] {
-      const nb::gil_scoped_release released;
+      const ReleasedGil released;
       const DeviceId device = model_->output_device(batch);
       const auto make = [&](ScalarType type, int64_t rows, int64_t columns) {
         const nb::gil_scoped_acquire gil;
@@ -162,8 +162,13 @@ class Engine {
   explicit Engine(ShardedModel model) : model_(new ShardedModel(std::move(model)), destroy) {}
 
   static Engine load(const std::string& config_json, const std::string& plan_json,
-                     const WeightSource& source, const RuntimeOptions& runtime) {
+                     const WeightSource& source, RuntimeOptions runtime) {
     const Config config = config_from(config_json);
+    // The model keeps its options, and so outlives the interrupt.
+    const auto check = std::make_shared<const ProgressCallback>(until_interrupted());
+    runtime.load_progress = [weak = std::weak_ptr(check)](int64_t done, int64_t total) {
+      if (const auto alive = weak.lock(); alive && *alive) (*alive)(done, total);
+    };
     return Engine(
         ShardedModel::load(config.model, config.topology, plan_from(plan_json), source, runtime));
   }
@@ -171,7 +176,7 @@ class Engine {
   // In a group the model waits for a thread of its own, whose transport needs the GIL.
   static void destroy(const ShardedModel* model) {
     const nb::gil_scoped_acquire held;
-    const nb::gil_scoped_release released;
+    const ReleasedGil released;
     delete model;
   }
 

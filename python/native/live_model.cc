@@ -14,9 +14,11 @@
 #include <vector>
 
 #include "shardwright/core/error.h"
+#include "shardwright/core/interrupt.h"
 #include "shardwright/python/native/arrays.h"
 #include "shardwright/python/native/bindings.h"
 #include "shardwright/python/native/python_weights.h"
+#include "shardwright/sharding/row_update.h"
 #include "shardwright/sharding/sharded_model.h"
 
 namespace shardwright::python {
@@ -31,15 +33,15 @@ Change as_tuple(const ChangeReport& report) {
 
 Change update_rows(const ShardedModel& model, const std::string& table, const Array& ids,
                    const Array& rows) {
-  const nb::gil_scoped_release released;
+  const ReleasedGil released;
   return as_tuple(model.update_rows(table, view_of_array(ids, "ids"), view_of_array(rows, "rows")));
 }
 
 template <typename Source>
 Change reload(const ShardedModel& model, const Source& source, const MaybeText& plan) {
-  const nb::gil_scoped_release released;
-  return as_tuple(
-      model.reload(source, plan ? std::optional(plan_from(*plan)) : std::nullopt, check_signals));
+  const ReleasedGil released;
+  return as_tuple(model.reload(source, plan ? std::optional(plan_from(*plan)) : std::nullopt,
+                               until_interrupted()));
 }
 
 std::map<std::string, int64_t> counts_of(const ServingStats& stats) {
@@ -84,7 +86,7 @@ struct ResidentView {
     const Tensor rows = info->shape.size() == 1 ? Tensor::vector(info->type, count)
                                                 : Tensor::matrix(info->type, count, info->shape[1]);
     {
-      const nb::gil_scoped_release released;
+      const ReleasedGil released;
       source->read_rows(name, begin, count, rows.view.data);
     }
     return to_capsule(rows);
@@ -98,6 +100,11 @@ void bind_live_model(nb::module_& module) {
   using Live = const ShardedModel&;
   nb::class_<ShardedModel>(module, "LiveModel")
       .def("shares_weights_with", [](Live a, Live b) { return &a.model() == &b.model(); })
+      .def("find_table",
+           [](Live model, const std::string& name) {
+             const std::vector<TableRef> tables = list_tables(model.model());
+             return tables[find_table(tables, name)].full_name();
+           })
       .def("update_rows", update_rows)
       .def("reload_file", reload<std::filesystem::path>, "checkpoint"_a, "plan"_a.none())
       .def(

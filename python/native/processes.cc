@@ -41,7 +41,7 @@ int run_command(const std::vector<nb::bytes>& arguments, const std::vector<nb::b
   for (const nb::bytes& argument : arguments) texts.push_back(argument.c_str());
   cli::RankSupport support{.join = std::bind_front(join_through, join)};
   for (const nb::bytes& word : rank_program) support.rank_program.emplace_back(word.c_str());
-  const nb::gil_scoped_release released;
+  const ReleasedGil released;
   return cli::run_program(texts, support);
 }
 
@@ -55,7 +55,6 @@ void bind_processes(nb::module_& module) {
             new (self) ProcessGroup(make_group(cpu, make_cuda, timeout_seconds));
           },
           nb::arg("cpu").none(), nb::arg("make_cuda").none(), nb::arg("timeout_seconds"));
-  module.def("close_transports", close_calls, WithoutGil());
   module.def("run_command", run_command);
 }
 

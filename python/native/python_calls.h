@@ -1,4 +1,4 @@
-// Calls from the engine's threads into Python.
+// Calls between Python and the engine, which may still be under way when the interpreter ends.
 
 #pragma once
 
@@ -6,23 +6,37 @@
 
 #include <memory>
 #include <optional>
-#include <shared_mutex>
 
 namespace shardwright::python {
 
-// Holds the GIL, of an interpreter that stays alive meanwhile. Throws if it is shutting down.
+// Holds the GIL, of an interpreter that stays alive meanwhile. Throws after close_calls().
 class InPython {
  public:
   InPython();
+  ~InPython();
+  InPython(const InPython&) = delete;
+  InPython& operator=(const InPython&) = delete;
 
  private:
-  const std::shared_lock<std::shared_mutex> lock_;
   std::optional<nanobind::gil_scoped_acquire> gil_;
 };
 
-// Waits for the calls under way, and makes later ones fail without entering Python. Call it without
-// the GIL, before the interpreter shuts down.
-void close_calls();
+// Releases the GIL. After close_calls(), only the thread that called that gets it back, and any
+// other sleeps until the process ends. Python would end such a thread by unwinding it, which
+// aborts.
+class ReleasedGil {
+ public:
+  ReleasedGil();
+  ~ReleasedGil();
+  ReleasedGil(const ReleasedGil&) = delete;
+  ReleasedGil& operator=(const ReleasedGil&) = delete;
+
+ private:
+  PyThreadState* const state_;
+};
+
+// Call it before the interpreter shuts down, until it returns true: no InPython is left.
+bool close_calls();
 
 // Throws the Error of the same kind, or for an exception that is not ours, kUnavailable.
 [[noreturn]] void rethrow_as_error(const nanobind::python_error& error);

@@ -24,10 +24,11 @@ PythonWeights::PythonWeights(nb::handle weights)
     : weights_(weights),
       origin_(nb::cast<std::string>(weights.attr("origin"))),
       host_floats_(nb::cast<std::map<std::string, Array>>(weights.attr("host_floats")())) {
-  using Spec = std::tuple<std::string, std::string, std::vector<int64_t>, int64_t>;
-  for (const auto& [name, dtype, shape, bytes] :
+  using Spec = std::tuple<std::string, std::string, std::vector<int64_t>, int64_t, int64_t>;
+  for (const auto& [name, dtype, shape, bytes, rows] :
        nb::cast<std::vector<Spec>>(weights.attr("specs")())) {
     tensors_[name] = {name, dtype, shape, bytes};
+    rows_[name] = rows;
   }
 }
 
@@ -60,7 +61,7 @@ void PythonWeights::read_rows(const std::string& name, int64_t begin, int64_t co
     return nb::cast<Array>(weights_.attr("read_bytes")(name, begin, count));
   }();
   const TensorView bytes = view_of_array(array, name);
-  const int64_t expected = tensor.row_bytes() * count;
+  const int64_t expected = tensor.size_bytes / rows_.at(name) * count;
   if (bytes.size_bytes() != expected || !bytes.is_contiguous() || bytes.device != DeviceId{}) {
     fail(ErrorKind::kInternal, "{} gave {} for {} of {}, which take {} bytes", printable(origin_),
          describe_tensor(bytes), counted(count, "row"), in_quotes(name), expected);
@@ -76,8 +77,8 @@ std::optional<TensorView> PythonWeights::view_in_memory(const std::string& name)
 
 void PythonWeights::copy_to(const TensorSpec& tensor, SafetensorsWriter& writer) const {
   if (tensor.size_bytes == 0) return;
-  const int64_t rows = tensor.rows();
-  const int64_t row_size = tensor.row_bytes();
+  const int64_t rows = rows_.at(tensor.name);
+  const int64_t row_size = tensor.size_bytes / rows;
   const int64_t step = std::max<int64_t>(kPieceBytes / row_size, 1);
   std::vector<std::byte> piece;
   for (int64_t row = 0; row < rows; row += step) {

@@ -38,6 +38,8 @@ class PythonWeights final : public WeightSource {
   nanobind::handle weights_;
   std::string origin_;
   std::map<std::string, TensorSpec> tensors_;
+  // As Python counts them, which differs from a shape whose elements are smaller than a byte.
+  std::map<std::string, int64_t> rows_;
   std::map<std::string, Array> host_floats_;
 };
 

@@ -18,6 +18,7 @@ from shardwright._profile import Profile, profile
 if TYPE_CHECKING:
     from shardwright._torch.batches import save_batch
     from shardwright._torch.conversion import convert
+    from shardwright._torch.dense_layers import load_dense_layers
     from shardwright._torch.exporting import export
     from shardwright._torch.modules import ShardedEmbeddingBagCollection, ShardedEmbeddingCollection
     from shardwright._torch.serving import Change, Stats, TableStats, check_deferred, reload, stats, update_rows
@@ -45,6 +46,7 @@ __all__ = [
     "convert",
     "describe",
     "export",
+    "load_dense_layers",
     "plan",
     "profile",
     "quantize_inference_model",
@@ -66,6 +68,7 @@ _TORCH_MODULES = {
     "check_deferred": "serving",
     "convert": "conversion",
     "export": "exporting",
+    "load_dense_layers": "dense_layers",
     "quantize_inference_model": "sharding",
     "reload": "serving",
     "save_batch": "batches",

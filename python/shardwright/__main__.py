@@ -24,7 +24,8 @@ def _make_join(rank: int, world_size: int, timeout_seconds: float) -> "Join":
 
 def main() -> int:
     # Python's own handlers would not run until the command was over.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # A background job goes on ignoring it.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     arguments = [b"shardwright", *map(os.fsencode, sys.argv[1:])]
     code = _native.run_command(arguments, [os.fsencode(sys.executable), b"-P", b"-m", b"shardwright"], _make_join)

@@ -4,10 +4,12 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeGuard
 
 from shardwright import _native
-from shardwright._config import Config, Path, complete, list_tables, to_json
+from shardwright._calls import entry_point, interruptibly, warn
+from shardwright._config import Config, Path, as_path, complete, list_tables, to_json
 from shardwright._constraints import constrain
 from shardwright._data_types import output_type, set_stored_types
 from shardwright._errors import InvalidInputError
@@ -16,7 +18,17 @@ from shardwright._profile import Profile, apply_profile
 if TYPE_CHECKING:
     import torch
 
-Model: TypeAlias = "torch.nn.Module | Mapping[str, Any] | Path"
+
+@dataclass(frozen=True)
+class Description:
+    """A model, before the caller's options apply."""
+
+    config: Config  # Completed.
+    quantized: Mapping[tuple[str, str], str] = field(default_factory=dict)  # The types that cannot change.
+    ties: list[list[str]] = field(default_factory=list)  # The full names of tables that share a weight.
+
+
+Model: TypeAlias = "torch.nn.Module | Mapping[str, Any] | Path | Description"
 Size: TypeAlias = int | str | list[int] | list[str]
 
 
@@ -40,6 +52,7 @@ class Options(ModelOptions, total=False):
     device_memory_size: Size | None
 
 
+@entry_point
 def describe(
     model: Model,
     *,
@@ -71,14 +84,16 @@ def describe(
         compute_device: "cpu" or "cuda".
         device_memory_size: Each rank's memory: bytes, or text such as "80GiB". A list gives one for each rank.
     """
-    config, quantized = _read(model)
+    description = _read(model)
+    config = description.config
     set_stored_types(config, quantization_dtype, per_table_weight_dtype or {})
     for path, table in list_tables(config):
-        stored = quantized.get((path, table["name"]))
+        stored = description.quantized.get((path, table["name"]))
         if stored not in (None, table.get("data_type")):
             raise InvalidInputError(
                 f"table {table['name']!r} in {path!r} is {stored} already, so it cannot become {table['data_type']}"
             )
+    _tie(config, description.ties)
 
     stated = {
         "world_size": world_size,
@@ -101,22 +116,39 @@ def describe(
 
 def override_topology(base: Config, topology: Mapping[str, Any] | Path | None) -> Config:
     if isinstance(topology, str | os.PathLike):
-        return dict(json.loads(_native.read_topology(topology, to_json(base))))
+        return dict(json.loads(interruptibly(_native.read_topology, as_path(topology, "topology"), to_json(base))))
     return base | dict(topology or {})
 
 
-def _read(model: Model) -> tuple[Config, dict[tuple[str, str], str]]:
-    """The completed config, and the type of each table of a module that is quantized already."""
-    if isinstance(model, str | os.PathLike):
-        return json.loads(_native.read_config(model)), {}
-    if isinstance(model, Mapping):
-        return complete(model), {}
-    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        from shardwright._torch.collections import find_collections
+def is_module(model: object) -> "TypeGuard[torch.nn.Module]":
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
-        config = complete({"modules": [found.config for found in find_collections(model)]})
-        tables = list_tables(config)
-        return config, {(path, table["name"]): table["data_type"] for path, table in tables if "data_type" in table}
+
+def _tie(config: Config, ties: list[list[str]]) -> None:
+    tables = {f"{path}/{table['name']}": table for path, table in list_tables(config)} if ties else {}
+    for owner, *others in ties:
+        for name in others:
+            pair = tables[owner], tables[name]
+            forms = {
+                (table.get("data_type", "INT8"), table["num_embeddings"], table["embedding_dim"]) for table in pair
+            }
+            if len(forms) == 1 and not any(table.get("num_embeddings_post_pruning") for table in pair):
+                tables[name]["tied_to"] = owner
+            else:
+                warn(f"tables {owner!r} and {name!r} share a weight, but differ in type or pruning; each gets a copy")
+
+
+def _read(model: Model) -> Description:
+    if isinstance(model, Description):
+        return model
+    if isinstance(model, str | os.PathLike):
+        return Description(json.loads(interruptibly(_native.read_config, as_path(model, "the model"))))
+    if isinstance(model, Mapping):
+        return Description(complete(model))
+    if is_module(model):
+        from shardwright._torch.survey import Survey
+
+        return Survey(model).description()
     raise InvalidInputError(
         f"the model is a {type(model).__name__}, but must be a torch.nn.Module, a config dict, or a config's path"
     )

@@ -17,5 +17,17 @@ class UnavailableError(Error, RuntimeError):
     """The machine lacks something: memory, a device, a peer, or room on a disk."""
 
 
+class OutOfMemoryError(UnavailableError, MemoryError):
+    """It is also what Python raises for this."""
+
+
+class StateDictError(InvalidInputError, RuntimeError):
+    """It is also what PyTorch's `load_state_dict` raises."""
+
+
+class WrongTypeError(InvalidInputError, TypeError):
+    """It is also what Python raises for an argument of the wrong type."""
+
+
 for _error in (Error, InvalidInputError, NoPlanError, UnavailableError):
     _error.__module__ = "shardwright"  # As tracebacks should name them.

@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from shardwright import _native
-from shardwright._config import Config, Path, to_json
+from shardwright._calls import entry_point, interruptibly
+from shardwright._config import Config, Path, as_path, to_json
 from shardwright._errors import InvalidInputError
 
 if TYPE_CHECKING:
@@ -49,14 +50,16 @@ class Plan:
     _certificate: str = ""
 
     @classmethod
+    @entry_point
     def load(cls, path: Path) -> Self:
         """Reads a plan file: Shardwright's, TorchRec's, or one written by hand."""
-        return cls(_native.read_plan(path))
+        return cls(interruptibly(_native.read_plan, as_path(path, "the plan")))
 
     @classmethod
+    @entry_point
     def from_dict(cls, plan: Mapping[str, Any]) -> Self:
         """From what a plan file holds."""
-        return cls(_native.normalize_plan(to_json(plan)))
+        return cls(interruptibly(_native.normalize_plan, to_json(plan)))
 
     @classmethod
     def from_torchrec(cls, plan: "ShardingPlan") -> Self:
@@ -64,9 +67,10 @@ class Plan:
 
         return cls.from_dict(from_torchrec(plan))
 
+    @entry_point
     def save(self, path: Path) -> None:
         """Writes a plan file, whole or not at all."""
-        _native.write_text(path, self._text)
+        interruptibly(_native.write_text, as_path(path, "the file"), self._text)
 
     def to_dict(self) -> dict[str, Any]:
         plan: dict[str, Any] = json.loads(self._text)
@@ -77,7 +81,7 @@ class Plan:
         from shardwright._torch.plans import to_torchrec
 
         try:
-            _native.CheckedPlan(self._known_config(), self._text, to_json({"torchrec_compatible": True}))
+            interruptibly(_native.CheckedPlan, self._known_config(), self._text, to_json({"torchrec_compatible": True}))
         except InvalidInputError as error:
             if self._config is not None:
                 error.add_note("shardwright.plan(..., torchrec_compatible=True) makes plans that TorchRec can execute.")
@@ -107,13 +111,15 @@ class Plan:
         estimate: dict[str, Any] | None = self.to_dict().get("estimate")
         return estimate
 
+    @entry_point
     def report(self) -> str:
         """Where time and memory go, as `shardwright explain` prints it."""
-        return self._checked().text() + self._certificate
+        return interruptibly(self._checked().text) + self._certificate
 
+    @entry_point
     def html(self) -> str:
         """The report as a self-contained web page."""
-        return self._checked().html()
+        return interruptibly(self._checked().html)
 
     def __str__(self) -> str:
         return self._text if self._config is None else self.report()
@@ -136,7 +142,7 @@ class Plan:
         return self._config
 
     def _checked(self) -> _native.CheckedPlan:
-        return _native.CheckedPlan(self._known_config(), self._text, self._options)
+        return interruptibly(_native.CheckedPlan, self._known_config(), self._text, self._options)
 
 
 def _table_sharding(table: Config) -> TableSharding:

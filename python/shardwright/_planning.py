@@ -1,16 +1,17 @@
 """Finding plans, and checking them. Neither reads a weight, or needs PyTorch."""
 
-import warnings
 from typing import Literal, Unpack
 
 from shardwright import _native
+from shardwright._calls import entry_point, interruptibly, warn
 from shardwright._config import to_json
-from shardwright._describe import Model, Options, describe
+from shardwright._describe import Model, Options, describe, is_module
 from shardwright._plan import AnyPlan, Plan, as_plan
 
 CostModel = Literal["inference", "torchrec"]
 
 
+@entry_point
 def plan(
     model: Model,
     *,
@@ -36,11 +37,12 @@ def plan(
     config = to_json(describe(model, **options))
     scoring = {"cost_model": cost_model, "torchrec_compatible": torchrec_compatible}
     search = {"effort": effort, "pinned": None if pinned is None else as_plan(pinned).to_dict()}
-    text, certificate, notes = _native.find_plan(config, to_json(scoring | search))
+    text, certificate, notes = interruptibly(_native.find_plan, config, to_json(scoring | search))
     _warn(notes)
     return Plan(text, config, to_json(scoring), certificate)
 
 
+@entry_point
 def check_plan(
     model: Model, sharding_plan: AnyPlan, *, cost_model: CostModel = "inference", **options: Unpack[Options]
 ) -> Plan:
@@ -49,12 +51,17 @@ def check_plan(
     Raises:
         InvalidInputError: The message lists every rule that the plan breaks.
     """
+    supplied = as_plan(sharding_plan)
+    if is_module(model):
+        from shardwright._torch.survey import Survey
+
+        model = Survey(model, supplied).description()
     config, scoring = to_json(describe(model, **options)), to_json({"cost_model": cost_model})
-    checked = _native.CheckedPlan(config, to_json(as_plan(sharding_plan).to_dict()), scoring)
+    checked = interruptibly(_native.CheckedPlan, config, to_json(supplied.to_dict()), scoring)
     _warn(checked.warnings())
-    return Plan(checked.json(), config, scoring)
+    return Plan(interruptibly(checked.json), config, scoring)
 
 
 def _warn(notes: list[str]) -> None:
     for note in notes:
-        warnings.warn(note, stacklevel=3)
+        warn(note)

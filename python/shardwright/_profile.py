@@ -1,14 +1,14 @@
 """Measures how many ids each feature has in logged traffic."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from shardwright import _native
-from shardwright._config import Config, list_tables
+from shardwright._calls import entry_point, interruptibly, warn
+from shardwright._config import Config, as_path, list_tables
 from shardwright._errors import InvalidInputError
 
 
@@ -21,6 +21,7 @@ class Profile:
     bags_per_sample: Mapping[str, float]  # By feature: 1, unless samples share bags.
 
 
+@entry_point
 def profile(batches: Iterable[Any]) -> Profile:
     """Reads each batch once, and keeps none.
 
@@ -50,7 +51,7 @@ def profile(batches: Iterable[Any]) -> Profile:
 
 def _read(batch: Any) -> _native.Batch:
     if isinstance(batch, str | os.PathLike):
-        return _native.Batch.read(batch)
+        return interruptibly(_native.Batch.read, as_path(batch, "a batch"))
     features = getattr(batch, "sparse_features", batch)
     if not hasattr(features, "lengths_or_none"):
         raise InvalidInputError(
@@ -78,4 +79,4 @@ def apply_profile(config: Config, measured: Profile) -> None:
             table["batch_sizes"] = sizes
     if unseen:
         names = ", ".join(map(repr, dict.fromkeys(unseen)))
-        warnings.warn(f"no profiled batch had {names}, so the config's pooling factors stay", stacklevel=3)
+        warn(f"no profiled batch had {names}, so the config's pooling factors stay")

@@ -19,6 +19,8 @@ from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_split_scale_bias_for_types
 
+import shardwright
+
 set_propogate_device(True)  # Or TorchRec's sharding looks for a GPU driver.
 
 ROWS = 50
@@ -117,3 +119,8 @@ def assert_close(actual, expected, tolerance=TOLERANCE):
 
 def assert_equal(actual, expected):
     assert_close(actual, expected, 0)
+
+
+def exact(model, world_size=2, **options):
+    """Sharded in FP32, so that the float model is the oracle."""
+    return shardwright.shard_quant_model(model, world_size, **{"quantization_dtype": "FP32"} | options)[0]

@@ -1,6 +1,5 @@
 """export and convert."""
 
-import argparse
 import collections
 import json
 import os
@@ -196,11 +195,11 @@ class MakesAFolder:
         return os.mkdir, (self.path,)
 
 
-def test_convert_runs_no_code_of_its_source(tmp_path):
+def test_convert_runs_no_code_of_its_source(tmp_path, exported):
     trap = MakesAFolder(tmp_path / "ran")
     torch.save(Ranker().state_dict() | {"extra": trap}, tmp_path / "saved")
-    with pytest.raises(shardwright.InvalidInputError, match="would run .*mkdir"):
-        converted(tmp_path / "saved")
+    with pytest.warns(UserWarning, match="skipped: 'extra' .*mkdir"):
+        assert converted(tmp_path / "saved") == exported
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder/.metadata").write_bytes(pickle.dumps(trap))
     with pytest.raises(shardwright.InvalidInputError, match="is not the metadata"):
@@ -231,7 +230,9 @@ def lose_data(path):
         (lambda path: None, "No such file"),
         (lambda path: path.write_bytes(b""), "not a whole archive"),
         (lambda path: path.mkdir(), "has no .metadata"),
-        (lambda path: torch.save({"args": argparse.Namespace()}, path), "would run 'argparse.Namespace'"),
+        (lambda path: path.write_bytes(pickle.dumps({})), "a pickle, but not one that torch.save wrote"),
+        (lambda path: torch.save(Ranker().state_dict() | {"s": torch.eye(2).to_sparse()}, path), "'s' in .* cannot be"),
+        (lambda path: torch.jit.script(torch.nn.Linear(1, 1)).save(path), "is a TorchScript program"),
         (lambda path: torch.save(dlrm().state_dict(), path), "has no tensor 'ebc.embedding_bags.user.weight'"),
         (lambda path: torch.save(Ranker("meta").state_dict(), path), "saved from the meta device"),
         (truncate, "not a whole archive"),

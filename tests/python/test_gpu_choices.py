@@ -45,7 +45,7 @@ def gpus(monkeypatch):
         ({"topology": {"world_size": 3}}, "cpu", None),
         ({"world_size": 4, "gpus": [0]}, "cuda", 20 * GIB),
         ({"world_size": 3, "gpus": [0, 0, 1]}, "cuda", 40 * GIB),
-        ({"world_size": 2, "gpus": [1], "device_memory_size": GIB}, "cuda", GIB),
+        ({"world_size": 2, "gpus": [1], "device_memory_size": GIB}, "cuda", [GIB]),
         ({"topology": {"compute_device": "cpu"}}, "cpu", None),
     ],
 )

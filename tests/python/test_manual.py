@@ -11,7 +11,9 @@ def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/torchrec.md", "docs/python.md", "docs/serving.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/torchrec.md", "docs/python.md", "docs/serving.md", "docs/checkpoints.md"]
+)
 def test_examples(page, root, run, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "configs").symlink_to(root / "configs")
@@ -30,3 +32,9 @@ def test_examples(page, root, run, command, tmp_path, monkeypatch):
                     run(command, *arguments)
                     ran += 1
     assert ran > 2
+
+
+def test_the_page_on_models_prints_what_it_shows(root, capsys):
+    (_, code), (_, shown) = blocks(root / "docs/models.md")
+    exec(code, {})
+    assert capsys.readouterr().out == shown

@@ -130,7 +130,7 @@ def test_the_gil_is_released_during_a_lookup():
     try:
         go.set()
         for _ in range(10_000):
-            engine.forward(features, 0)
+            engine.forward(features)
             if ran.is_set():
                 break
         assert ran.is_set()

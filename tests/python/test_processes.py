@@ -12,20 +12,10 @@ from safetensors.torch import load_file
 
 import shardwright
 from tests.python.models import Ranker, assert_equal, batch
+from tests.python.torchrun import torchrun
 
 SCRIPT = Path(__file__).with_name("two_ranks.py")
 SCENARIOS = re.findall(r"^def (\w+)\(\):", SCRIPT.read_text(), re.MULTILINE)
-
-
-def torchrun(folder, root, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *arguments]
-    environment = os.environ | {"PYTHONPATH": str(root), "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(
-        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600, check=False
-    )
 
 
 @pytest.fixture(scope="module")

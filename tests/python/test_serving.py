@@ -71,10 +71,10 @@ def test_a_refused_change_changes_nothing(change, message):
     assert_equal(sharded(batch()), before)
 
 
-def test_collections_that_have_been_parted_are_not_changed_by_halves():
+def test_collections_that_were_sharded_apart_are_not_changed_by_halves():
     sharded = shard(Ranker())
-    sharded.ec.load_state_dict(Ranker().ec.state_dict())
-    with pytest.raises(shardwright.InvalidInputError, match="'ebc' and 'ec' were not sharded together"):
+    sharded.ec = shardwright.quantize_inference_model(Ranker().ec)
+    with pytest.raises(shardwright.InvalidInputError, match="'ebc' and '' were not sharded together"):
         shardwright.reload(sharded, Ranker())
 
 

@@ -7,15 +7,17 @@ from torch.utils.dlpack import to_dlpack
 from torchrec import KeyedJaggedTensor
 
 from shardwright import _native
-from shardwright._config import Path
+from shardwright._calls import entry_point, interruptibly
+from shardwright._config import Path, as_path
 from shardwright._errors import InvalidInputError
 
 
+@entry_point
 def save_batch(features: KeyedJaggedTensor, path: Path) -> None:
     """Writes a batch file, for `shardwright run --input`, `profile`, or `read_batch` in C++."""
     batch = native_batch(features, with_weights=True)
     batch.measure()  # Refuses one whose parts disagree.
-    batch.write(path)
+    interruptibly(batch.write, as_path(path, "the file"))
 
 
 def native_batch(

@@ -1,34 +1,23 @@
 """Finds a model's embedding collections, and describes each as a module of a config."""
 
 import copy
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torchrec
 from torchrec.distributed.types import ShardedModule
 from torchrec.modules.feature_processor_ import PositionWeightedModule, PositionWeightedModuleCollection
-from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection, FeatureProcessorDictWrapper
+from torchrec.modules.fp_embedding_modules import FeatureProcessorDictWrapper
 from torchrec.quant import embedding_modules as quant
 
 from shardwright._config import Config
 from shardwright._data_types import stored_type
 from shardwright._errors import InvalidInputError
-from shardwright._torch.modules import POOLED, POSITION_WEIGHTED, SEQUENCE, ShardedCollection, weight_name
-from shardwright._torch.weights import LazyState, RepaddedRows, Weights, prefix_of
-
-# Subclasses come before their bases.
-_KINDS = {
-    quant.FeatureProcessedEmbeddingBagCollection: POSITION_WEIGHTED,
-    FeatureProcessedEmbeddingBagCollection: POSITION_WEIGHTED,
-    quant.EmbeddingBagCollection: POOLED,
-    torchrec.EmbeddingBagCollection: POOLED,
-    quant.EmbeddingCollection: SEQUENCE,
-    torchrec.EmbeddingCollection: SEQUENCE,
-}
-_ROW_ALIGNMENT = 16
-_ROW_BITS = {"INT8": (32, 8), "INT4": (32, 4), "INT2": (32, 2), "FP16": (0, 16), "FP32": (0, 32)}  # Header, and value.
+from shardwright._torch.attachments import has_attachments, has_forward_hooks, has_own_forward, refuse_altered_table
+from shardwright._torch.kinds import POOLED, POSITION_WEIGHTED, SEQUENCE, Base, base_of, holder_name, unwrapped
+from shardwright._torch.modules import ShardedCollection
 
 
 @dataclass(frozen=True)
@@ -38,80 +27,115 @@ class Collection:
     paths: list[str] = field(default_factory=list)  # Every place that it is registered. The config has the first.
 
     @property
+    def base(self) -> Base | None:
+        """None if it is sharded already."""
+        return base_of(self.module)
+
+    @property
     def torchrec_module(self) -> Any:
         """The module that has the table configs."""
-        return getattr(self.module, "_embedding_bag_collection", self.module)
+        return _inner(self.module)
+
+    def table_modules(self) -> Iterator[tuple[Config, Any]]:
+        """Each table, and the module that holds its weight. There are none if it is sharded already."""
+        if self.base is not None:
+            holder = getattr(self.torchrec_module, holder_name(self.config["kind"]))
+            yield from ((table, holder[table["name"]]) for table in self.config["tables"])
+
+    def label(self, table: Config) -> str:
+        return f"table {table['name']!r} in {self.paths[0]!r}"
+
+    def refuse_altered_tables(self) -> None:
+        """Its config would not say what such a table computes."""
+        if self.base is not None and not self.base.is_quantized and not self.base.is_fused:
+            for table, module in self.table_modules():
+                mode = table["pooling"].lower() if "pooling" in table else None
+                refuse_altered_table(unwrapped(module), mode, self.label(table))
+
+    def hooked_tables(self) -> list[str]:
+        """Labels of those with forward hooks. TorchRec calls the modules of a float collection's tables alone."""
+        if self.base is None or self.base.is_quantized or self.base.is_fused:
+            return []
+        tables = self.table_modules()
+        return [self.label(table) for table, module in tables if any(map(has_forward_hooks, module.modules()))]
 
 
 def find_collections(model: torch.nn.Module) -> list[Collection]:
     found: dict[torch.nn.Module, Collection] = {}
     for path, module, config in _walk(model, ""):
         found.setdefault(module, Collection(module, config)).paths.append(path)
-    if not found:
-        raise InvalidInputError(f"the {type(model).__name__} has no EmbeddingBagCollection or EmbeddingCollection")
     return list(found.values())
-
-
-def weights_of(state: LazyState, collections: list[Collection]) -> Weights:
-    """What a checkpoint holds of a state_dict: each collection once, with no kernels, and its rows padded as usual."""
-    state = state.without_kernels(collection.paths[0] for collection in collections)
-    tensors = state.without(f"{alias}." for collection in collections for alias in collection.paths[1:]).as_rows()
-    for collection in collections:
-        module, config = collection.module, collection.config
-        is_split = getattr(module, quant.MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS, False)
-        if is_split or getattr(module, "row_alignment", _ROW_ALIGNMENT) == _ROW_ALIGNMENT:
-            continue
-        for table in config["tables"]:
-            name = weight_name(prefix_of(config["path"]), config["kind"], table["name"])
-            if name in tensors:
-                header_bits, value_bits = _ROW_BITS[table["data_type"]]
-                units = -(-(header_bits + value_bits * table["embedding_dim"]) // (8 * _ROW_ALIGNMENT))
-                tensors[name] = RepaddedRows(tensors[name], (tensors[name].shape[0], units * _ROW_ALIGNMENT))
-    return Weights(tensors, "the state_dict")
 
 
 def _walk(module: torch.nn.Module, path: str) -> Iterator[tuple[str, torch.nn.Module, Config]]:
     if (config := _describe(module, path)) is not None:
         yield path, module, config
+    if config is not None:
+        # A collection's own children are replaced with it. Those that the user added may hold tables.
+        own = base.own_names if (base := base_of(module)) else frozenset()
+        for name, child in module._modules.items():
+            if name not in own and child is not None and any(map(base_of, child.modules())):
+                raise InvalidInputError(f"collection {path!r} holds another in {name!r}; keep the two side by side")
         return
     for name, child in module._modules.items():  # named_children() skips a module that a parent holds twice.
         if child is not None:
             yield from _walk(child, f"{path}.{name}" if path else name)
 
 
+def _inner(module: Any) -> Any:
+    return unwrapped(module._modules.get("_embedding_bag_collection", module))
+
+
 def _describe(module: Any, path: str) -> Config | None:
     """None for any other module."""
     if isinstance(module, ShardedCollection):
-        return copy.deepcopy(module.module_config) | {"path": path}
+        config: Config = copy.deepcopy(module.module_config) | {"path": path}
+        for table in config["tables"]:
+            table.pop("tied_to", None)  # It has the paths of the model that was sharded.
+        return config
     if isinstance(module, ShardedModule):
         raise InvalidInputError(
             f"module {path!r} is a {type(module).__name__}, which TorchRec has sharded already; pass the unsharded "
             "model, or save this one with torch.distributed.checkpoint and use shardwright.convert"
         )
-    base = next((base for base in _KINDS if isinstance(module, base)), None)
-    if base is None:
+    base = base_of(module)
+    if base is None or (base.is_fused and why_fused_stays(module, base)):
         return None
-    if type(module).forward is not base.forward:
+    if has_own_forward(module, base.type):
         raise InvalidInputError(
             f"module {path!r} is a {type(module).__name__}, whose own forward() would be lost; pass the float model, "
-            f"and let that module hold a {base.__name__} instead of deriving from it"
+            f"and let that module hold a {base.type.__name__} instead of deriving from it"
         )
 
-    kind, is_quantized = _KINDS[base], base.__module__ == quant.__name__
-    positions: dict[str, int] | None = {}
-    if kind == POSITION_WEIGHTED:
-        positions = _position_weight_counts(module.feature_processor if is_quantized else module._feature_processors)
+    positions = _position_weight_counts(module, base) if base.kind == POSITION_WEIGHTED else {}
     if positions is None:
-        if not is_quantized:
+        if not base.is_quantized:
             return None  # Its processors stay as they are, around a weighted collection.
         raise InvalidInputError(
-            f"module {path!r} is quantized, with feature processors other than position weights; pass the float model"
+            f"module {path!r} is quantized, with feature processors that have hooks or are not position weights; "
+            "pass the float model"
         )
+    return {"path": path, "kind": base.kind, "tables": list(_describe_tables(module, base, path, positions))}
 
-    inner = getattr(module, "_embedding_bag_collection", module)
+
+def why_fused_stays(module: Any, base: Base) -> str | None:
+    """What keeps a fused collection from being sharded, if anything does."""
+    if has_own_forward(module, base.type):
+        return "it has its own forward()"
+    if base.kind == POOLED:
+        groups = [(table.pooling, table.data_type) for table in module.embedding_bag_configs()]
+        if len(list(itertools.groupby(groups))) > len(set(groups)):
+            return (
+                "TorchRec gives its columns the wrong keys when tables of one pooling and type are not listed "
+                "together, and the model was trained on those; list them together to keep the order of the columns"
+            )
+    return None
+
+
+def _describe_tables(module: Any, base: Base, path: str, positions: dict[str, int]) -> Iterator[Config]:
+    inner = _inner(module)
     pruned = getattr(module, quant.MODULE_ATTR_EMB_CONFIG_NAME_TO_NUM_ROWS_POST_PRUNING_DICT, {})
-    tables = []
-    for table in inner.embedding_configs() if kind == SEQUENCE else inner.embedding_bag_configs():
+    for table in inner.embedding_configs() if base.kind == SEQUENCE else inner.embedding_bag_configs():
         if getattr(table, "use_virtual_table", False):
             raise InvalidInputError(f"table {table.name!r} in {path!r} is virtual, which Shardwright does not support")
         features = list(table.feature_names) or [table.name]
@@ -121,29 +145,39 @@ def _describe(module: Any, path: str) -> Config | None:
             "embedding_dim": table.embedding_dim,
             "feature_names": features,
         }
-        if is_quantized:
+        if base.is_quantized:
             fields["data_type"] = stored_type(table.data_type, f"the type of table {table.name!r} in {path!r}")
-        if kind != SEQUENCE:
+        if base.kind != SEQUENCE:
             fields["pooling"] = table.pooling.name
             fields["num_embeddings_post_pruning"] = pruned.get(table.name, table.num_embeddings_post_pruning)
-        if kind == POOLED:
+        if base.kind == POOLED:
             fields["is_weighted"] = bool(inner.is_weighted())
-        if kind == POSITION_WEIGHTED:
+        if base.kind == POSITION_WEIGHTED:
             fields["max_feature_lengths"] = [positions.get(feature, 0) for feature in features]
-        tables.append(fields)
-    return {"path": path, "kind": kind, "tables": tables}
+        yield fields
 
 
-def _position_weight_counts(processors: Any) -> dict[str, int] | None:
-    """By feature. None if the processors do anything but weigh ids by their position."""
+def _position_weight_counts(module: Any, base: Base) -> dict[str, int] | None:
+    """By feature. None if the module does anything but weigh ids by their position and look them up."""
+    if not base.is_quantized:
+        inner, inner_base = _inner(module), base_of(_inner(module))
+        if inner_base is None or has_attachments(inner, inner_base):
+            return None
+        if has_forward_hooks(module._embedding_bag_collection) or (
+            inner_base.is_fused and why_fused_stays(inner, inner_base)
+        ):
+            return None
+    processors = module.feature_processor if base.is_quantized else module._feature_processors
+    for part in processors.modules():
+        # With _pre_processed, positions come from the batch's weights.
+        if getattr(part, "_pre_processed", False) or has_forward_hooks(part) or "forward" in vars(part):
+            return None
     if type(processors) is FeatureProcessorDictWrapper:
         processors = processors._feature_processors
-    if any(getattr(module, "_pre_processed", False) for module in processors.modules()):
-        return None  # Positions then come from the batch's weights.
     if type(processors) is PositionWeightedModuleCollection:
         return dict(processors.max_feature_lengths)
     if isinstance(processors, torch.nn.ModuleDict):
         each: list[Any] = list(processors.values())
-        if all(type(module) is PositionWeightedModule for module in each):
-            return {feature: len(module.position_weight) for feature, module in zip(processors, each, strict=True)}
+        if all(type(part) is PositionWeightedModule for part in each):
+            return {feature: len(part.position_weight) for feature, part in zip(processors, each, strict=True)}
     return None

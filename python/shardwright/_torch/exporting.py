@@ -4,12 +4,15 @@ from typing import Unpack
 
 import torch
 
-from shardwright._config import Path
+from shardwright._calls import entry_point
+from shardwright._config import Path, as_path
 from shardwright._describe import Options, describe
-from shardwright._torch.collections import find_collections, weights_of
-from shardwright._torch.weights import LazyState, WrittenTable, keep_inputs, write_checkpoint
+from shardwright._torch.model_state import all_weights
+from shardwright._torch.survey import Survey
+from shardwright._torch.weights import WrittenTable, keep_inputs, write_checkpoint
 
 
+@entry_point
 def export(
     model: torch.nn.Module,
     path: Path,
@@ -31,7 +34,8 @@ def export(
         max_error: Give each float table the smallest type whose relative RMS error is at most this.
         **options: Those of `describe`. The types, traffic, constraints and topology are stored in the config.
     """
-    config = describe(model, **options)
+    path, survey = as_path(path, "the file"), Survey(model)
+    survey.check_for_file()
+    config = describe(survey.description(), **options)
     keep_inputs(path, options.get("topology"))
-    weights = weights_of(model.state_dict(destination=LazyState()), find_collections(model))
-    return write_checkpoint(config, weights, path, split=split, max_error=max_error)
+    return write_checkpoint(config, all_weights(model, survey.collections), path, split=split, max_error=max_error)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright import _native
+from shardwright._calls import interruptibly
 from shardwright._config import Config, list_tables, to_json
 from shardwright._errors import Error, InvalidInputError
 from shardwright._torch.gpus import Gpu, find_gpu, share_memory
@@ -118,7 +119,13 @@ class Ranks:
         if self._group is None:
             return [own]
         each: list[Any] = [None] * self._group.size()
-        dist.all_gather_object(each, own, self._group)
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # Each thread has its own.
+
+        def gather() -> None:
+            with torch.cuda.device(gpu):
+                dist.all_gather_object(each, own, self._group)
+
+        interruptibly(gather)
         return each
 
 

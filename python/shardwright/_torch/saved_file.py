@@ -1,144 +1,105 @@
-"""Reads the tensors of a `torch.save` archive from disk, a few rows at a time."""
+"""Reads what `torch.save` wrote, in either format, with its tensors left on disk."""
 
 import io
-import math
 import os
 import struct
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
 from typing import IO, Any
 
-import torch
-
 from shardwright._errors import InvalidInputError
-from shardwright._torch.saved_layouts import read_layouts
+from shardwright._torch.saved_layouts import Layout, Unpickler, unpickling
+from shardwright._torch.saved_values import list_values
+from shardwright._torch.stored_rows import Record, SourceFile, StoredRows, Window, span_of
+from shardwright._torch.structures import Foreign
 
+ZIP_SIGNATURE = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<26xHH")  # Of a zip record. It ends with the lengths of the two fields that follow.
-_SMALL_READ = 1 << 16  # Elements.
+_LEGACY_SIGNATURE = 0x1950A86A20F9469CFC6C
 
 
-class SourceFile:
-    """A file as it is now. It is opened for each read, since a checkpoint may have more files than a process."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._version = _version_of(path.stat())
-
-    @contextmanager
-    def open(self) -> Iterator[io.BufferedReader]:
-        """Refuses, once the reading is done, a file that is no longer the same."""
-        try:
-            with self.path.open("rb") as file:
-                try:
-                    yield file
-                finally:
-                    if _version_of(os.fstat(file.fileno())) != self._version:
-                        raise InvalidInputError(f"{str(self.path)!r} was changed or replaced while it was being read")
-        except OSError as error:
-            raise InvalidInputError(f"cannot read {str(self.path)!r}: {error.strerror}") from error
-
-
-def _version_of(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-@dataclass(frozen=True)
-class StoredRows:
-    """A strided tensor in a file."""
-
-    source: SourceFile
-    offset: int  # Of its first element, in bytes.
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    def read(self, begin: int, count: int) -> torch.Tensor:
-        shape = (count, *self.shape[1:]) if self.shape else ()
-        if 0 in shape:
-            return torch.empty(shape, dtype=self.dtype, device="cpu")
-        with self.source.open() as file:
-            return self._read_block(file, begin * self.strides[0] if shape else 0, shape)
-
-    def _read_block(self, file: io.BufferedReader, first: int, shape: tuple[int, ...]) -> torch.Tensor:
-        span = _span(shape, self.strides)
-        if span > max(4 * math.prod(shape), _SMALL_READ):  # Rows of a transposed table lie all over its storage.
-            dim = max((d for d, size in enumerate(shape) if size > 1), key=self.strides.__getitem__)
-            one = (*shape[:dim], 1, *shape[dim + 1 :])
-            return torch.cat(
-                [self._read_block(file, first + i * self.strides[dim], one) for i in range(shape[dim])], dim
-            )
-        data = bytearray(span * self.dtype.itemsize)
-        file.seek(self.offset + first * self.dtype.itemsize)
-        if file.readinto(data) != len(data):
-            raise InvalidInputError(f"{str(self.source.path)!r} is truncated")
-        return torch.frombuffer(data, dtype=self.dtype).as_strided(shape, self.strides)
-
-
-def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """The elements from a tensor's first to its last."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-class _Window(io.RawIOBase):
-    """A range of a file, as a file of its own."""
-
-    def __init__(self, file: io.BufferedReader, start: int, size: int) -> None:
-        self._file, self._start, self._size = file, start, size
-        self.seek(0)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        base = {io.SEEK_SET: 0, io.SEEK_CUR: self._file.tell() - self._start, io.SEEK_END: self._size}[whence]
-        return self._file.seek(self._start + max(base + offset, 0)) - self._start
-
-    def readinto(self, buffer: Any) -> int:
-        return self._file.readinto(memoryview(buffer)[: max(self._size - self.tell(), 0)])
-
-
-def read_saved_file(source: SourceFile, start: int = 0, size: int | None = None) -> dict[str, StoredRows]:
-    """The archive may be a range of the file. Tensors are named as `read_layouts` does."""
+def read_saved_file(source: SourceFile, start: int = 0, size: int | None = None) -> dict[str, object]:
+    """It may be a range of the file. Values are named as `list_values` does."""
+    origin = str(source.path)
     with source.open() as file:
-        window = io.BufferedReader(_Window(file, start, os.fstat(file.fileno()).st_size if size is None else size))
+        window = io.BufferedReader(Window(file, start, os.fstat(file.fileno()).st_size if size is None else size))
         try:
-            with zipfile.ZipFile(window) as archive:
-                return _list_tensors(archive, window, source, start)
-        except (zipfile.BadZipFile, KeyError, struct.error) as error:
-            raise InvalidInputError(
-                f"{str(source.path)!r} is not a whole archive as torch.save has written since PyTorch 1.6; for a "
-                "safetensors file, use `shardwright quantize`"
-            ) from error
+            is_legacy = window.peek(1)[:1] == b"\x80"  # A pickle.
+            saved, find_record = (_read_legacy if is_legacy else _read_archive)(window, source, start)
+
+            def place(name: str, layout: Layout) -> object:
+                return _place(name, layout, source, find_record)
+
+            with unpickling(origin):
+                return list_values(saved, place)
+        except (zipfile.BadZipFile, KeyError, NotImplementedError, OverflowError, UnicodeError, struct.error) as error:
+            raise InvalidInputError(f"{origin!r} is not a whole archive of torch.save's, nor safetensors") from error
 
 
-def _list_tensors(archive: zipfile.ZipFile, window: IO[bytes], source: SourceFile, start: int) -> dict[str, StoredRows]:
-    path = source.path
-    records = {record.filename.partition("/")[2]: record for record in archive.infolist()}  # All are in one folder.
-    if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
-        raise InvalidInputError(f"{str(path)!r} was saved on a big-endian machine")
-    with archive.open(records["data.pkl"]) as pickled:
-        layouts = read_layouts(pickled, str(path))
+def _place(name: str, layout: Layout, source: SourceFile, find_record: Callable[[str], Record]) -> object:
+    if layout.record is None:
+        return Foreign("a tensor that was saved from the meta device", holds_weights=True)
+    record = find_record(layout.record)
+    first, span = layout.offset * layout.dtype.itemsize, span_of(layout.shape, layout.strides) * layout.dtype.itemsize
+    if span > 0 and first + span > record.size_bytes:
+        raise InvalidInputError(f"{str(source.path)!r} is damaged: {name!r} reaches past its storage")
+    record.name = f"tensor {name!r}" if name else "a tensor"
+    return StoredRows(source, record.start + first, layout.dtype, layout.shape, layout.strides, record)
 
-    tensors = {}
-    for name, layout in layouts.items():
-        if layout.record is None:
-            raise InvalidInputError(f"{name!r} in {str(path)!r} has no values: it was saved from the meta device")
-        record = records[f"data/{layout.record}"]
-        if record.compress_type != zipfile.ZIP_STORED:
-            raise InvalidInputError(
-                f"{str(path)!r} was compressed after torch.save wrote it; load it and save it again"
+
+def _read_archive(window: IO[bytes], source: SourceFile, start: int) -> tuple[Any, Callable[[str], Record]]:
+    origin = str(source.path)
+    with zipfile.ZipFile(window) as archive:
+        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}  # All are in one folder.
+    if "constants.pkl" in entries:
+        raise InvalidInputError(f"{origin!r} is a TorchScript program; save its state_dict() with torch.save")
+    records: dict[str, Record] = {}
+
+    def find(name: str) -> Record:
+        if name not in records:
+            entry = entries[name]
+            if entry.compress_type != zipfile.ZIP_STORED:
+                raise InvalidInputError(
+                    f"{origin!r} was compressed after torch.save wrote it; load it and save it again"
+                )
+            window.seek(entry.header_offset)
+            header_bytes = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(window.read(_LOCAL_HEADER.size)))
+            records[name] = Record(
+                f"its {name}", start + entry.header_offset + header_bytes, entry.file_size, entry.CRC
             )
-        first, span = layout.offset * layout.dtype.itemsize, _span(layout.shape, layout.strides) * layout.dtype.itemsize
-        if span > 0 and first + span > record.file_size:
-            raise InvalidInputError(f"{str(path)!r} is damaged: {name!r} reaches past its storage")
-        window.seek(record.header_offset)
-        header_bytes = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(window.read(_LOCAL_HEADER.size)))
-        offset = start + record.header_offset + header_bytes + first
-        tensors[name] = StoredRows(source, offset, layout.dtype, layout.shape, layout.strides)
-    return tensors
+        return records[name]
+
+    def read(name: str) -> bytes:
+        record = find(name)
+        record.verify(source)
+        window.seek(record.start - start)
+        return window.read(record.size_bytes)
+
+    if "byteorder" in entries and read("byteorder") != b"little":
+        raise InvalidInputError(f"{origin!r} was saved on a big-endian machine")
+    pickled = read("data.pkl")
+    with unpickling(origin):
+        return Unpickler(io.BytesIO(pickled)).load(), lambda key: find(f"data/{key}")
+
+
+def _read_legacy(window: IO[bytes], source: SourceFile, start: int) -> tuple[Any, Callable[[str], Record]]:
+    """Five pickles, and then each storage after its count of elements. There are no checksums."""
+    origin = str(source.path)
+    with unpickling(origin):
+        if Unpickler(window).load() != _LEGACY_SIGNATURE:
+            raise InvalidInputError(f"{origin!r} is a pickle, but not one that torch.save wrote")
+        _version, machine = Unpickler(window).load(), Unpickler(window).load()
+        if not machine["little_endian"]:
+            raise InvalidInputError(f"{origin!r} was saved on a big-endian machine")
+        unpickler = Unpickler(window)
+        saved, keys = unpickler.load(), Unpickler(window).load()
+        at, end = window.tell(), window.seek(0, io.SEEK_END)
+        records = {}
+        for key in keys:
+            dtype, count = unpickler.storages[key]
+            window.seek(at)
+            records[key] = Record("", start + at + 8, count * dtype.itemsize, crc=0)
+            at += 8 + records[key].size_bytes
+            if at > end or int.from_bytes(window.read(8), "little") != count:
+                raise InvalidInputError(f"{origin!r} is truncated or damaged")
+    return saved, records.__getitem__

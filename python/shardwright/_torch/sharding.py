@@ -9,23 +9,24 @@ import torch
 from torchrec.inference.modules import DEFAULT_SHARDERS
 
 from shardwright import _native, _planning
-from shardwright._config import Config, Path, to_json
+from shardwright._calls import entry_point, interruptibly, warn
+from shardwright._config import Config, Path, as_path, to_json
 from shardwright._data_types import output_type, state_stored_types
 from shardwright._describe import ModelOptions, Size, describe, override_topology
 from shardwright._errors import InvalidInputError
 from shardwright._plan import AnyPlan, Plan, as_plan
-from shardwright._torch.collections import find_collections, weights_of
-from shardwright._torch.module_part import ModulePart
-from shardwright._torch.modules import (
-    SEQUENCE,
-    ShardedCollection,
-    ShardedEmbeddingBagCollection,
-    ShardedEmbeddingCollection,
-)
+from shardwright._torch.model_state import table_tensors
+from shardwright._torch.modules import ShardedCollection
 from shardwright._torch.ranks import Ranks
-from shardwright._torch.weights import LazyState, prefix_of
+from shardwright._torch.replacing import refuse_table_hooks, replace_collections
+from shardwright._torch.safetensors_files import open_safetensors
+from shardwright._torch.shared_engine import SharedEngine
+from shardwright._torch.survey import Survey
+from shardwright._torch.ties import DenseTie, Ties, read_dense_ties, with_tied_names, write_dense_ties
+from shardwright._torch.weights import Weights
 
 
+@entry_point
 def shard_quant_model(
     model: torch.nn.Module,
     world_size: int | None = None,
@@ -63,7 +64,7 @@ def shard_quant_model(
         ddr_cap: On the CPU, each rank's memory, in place of `device_memory_size`.
         sharding_plan: A Plan, TorchRec's ShardingPlan, a dict, or a file's path. By default the planner finds one.
         checkpoint: A safetensors file to read the tables from, a few rows at a time. The model's collections may then
-            be on the meta device. Its other modules are left as they are.
+            be on the meta device. Its other modules are left as they are, apart from weights tied to a table.
         threads: For loading and for lookups. By default one for each CPU.
         bad_ids: An id outside its table raises, or is skipped and counted in its collection's `skipped_ids`.
         gpus: The GPU of each rank, or one for all. By default rank r has GPU r or, in a group, the current one.
@@ -82,11 +83,12 @@ def shard_quant_model(
     ranks = Ranks(process_group, source_rank, gpus)
     with ranks.agreeing():
         _refuse_custom_sharders(sharders)
-        if not isinstance(model, torch.nn.Module):
-            raise InvalidInputError(f"the model is a {type(model).__name__}, but must be a torch.nn.Module")
-        collections = find_collections(model)
+        supplied = None if sharding_plan is None else as_plan(sharding_plan)
+        survey = Survey(model, supplied)
+        survey.refuse_altered_tables()
+        refuse_table_hooks(survey.collections)
         config = describe(
-            model,
+            survey.description(),
             world_size=world_size,
             compute_device=compute_device,
             device_memory_size=device_memory_size,
@@ -94,7 +96,6 @@ def shard_quant_model(
             **options,
         )
         config["topology"] = topology = ranks.complete(config.get("topology", {}))
-        supplied = None if sharding_plan is None else as_plan(sharding_plan)
         rank_count = _count_ranks(topology, supplied)
         if compute_device is None:
             machine = {"compute_device": ranks.default_device(rank_count)}
@@ -107,43 +108,54 @@ def shard_quant_model(
         elif "memory" not in topology and (memory := ranks.gpu_memory(rank_count)):
             topology["memory"] = memory if len(set(memory)) > 1 else memory[0]
         runtime = ranks.runtime(threads, bad_ids, defer_errors, timeout)
-        state = LazyState()
+        survey.ties.loosen_untied(config)
+        source: Weights | str = Weights({}, "the state_dict")
+        tied_values = None
         if not ranks.reads_weights:
-            checkpoint = None
-        elif checkpoint is not None:
-            config = json.loads(_native.reconcile(to_json(config), checkpoint))
+            _note_stale_ties(survey.ties.dense)
+        elif checkpoint is None:
+            source = Weights(table_tensors(survey.collections), "the state_dict")
         else:
-            for collection in collections:
-                collection.module.state_dict(destination=state, prefix=prefix_of(collection.paths[0]))
-        weights = weights_of(state, collections)
+            path = as_path(checkpoint, "the checkpoint")
+            config = json.loads(interruptibly(_native.reconcile, to_json(config), path))
+            source, tied_values = _open(path, config, survey.ties)
     ranks.take_types_from_source(config)
     with ranks.agreeing():
         plan = _planning.plan(config) if supplied is None else _planning.check_plan(config, supplied)
+        stated = options.get("output_dtype") or topology.get("output_dtype")
+        output_types = {c.paths[0]: output_type(stated or _own_output_dtype(c.module)) for c in survey.collections}
 
-    placement = plan.to_dict()
-    if checkpoint is None:
+    placement = to_json(plan.to_dict())
+    if checkpoint is None or not ranks.reads_weights:
         state_stored_types(config)  # Whereas a quantized file that could be read in two ways is refused.
-        engine = _native.Engine.from_weights(to_json(config), to_json(placement), weights, runtime)
+    if isinstance(source, Weights):
+        engine = interruptibly(_native.Engine.from_weights, to_json(config), placement, source, runtime)
     else:
-        engine = _native.Engine.from_file(to_json(config), to_json(placement), checkpoint, runtime)
-    replacements = []
-    for collection, module in zip(collections, config["modules"], strict=True):
-        dtype = options.get("output_dtype") or topology.get("output_dtype") or _own_output_dtype(collection.module)
-        part = ModulePart(config | {"modules": [module]}, output_type(dtype), ranks.if_alone(runtime))
-        kind = ShardedEmbeddingCollection if module["kind"] == SEQUENCE else ShardedEmbeddingBagCollection
-        replacements.append(kind(part, engine, collection.torchrec_module).train(collection.module.training))
-    for collection, replacement in zip(collections, replacements, strict=True):
-        for path in collection.paths:
-            if not path:
-                return replacement, plan
-            model.set_submodule(path, replacement)
-    dense = next((parameter for parameter in model.parameters() if not parameter.is_meta), None)
-    if dense is not None:
-        for replacement in replacements:
-            replacement.to(dense.device)
-    return model, plan
+        engine = interruptibly(_native.Engine.from_file, to_json(config), placement, source, runtime)
+    shared = SharedEngine(config, engine, output_types, survey.ties, ranks.if_alone(runtime))
+    if tied_values:
+        write_dense_ties(survey.ties.dense, tied_values)
+    return replace_collections(model, survey.collections, shared), plan
 
 
+def _open(path: str, config: Config, ties: Ties) -> tuple[Weights | str, dict[str, torch.Tensor]]:
+    """What the engine reads, and the values of the layers that are tied to tables."""
+    for table, other in ties.loose.items():
+        if "/" not in other:
+            warn(f"{other!r} is a view of table {table!r}, and keeps its values while the table gets the checkpoint's")
+    if not ties.dense:
+        return path, {}
+    weights = open_safetensors(path)
+    weights = Weights(with_tied_names(weights.tensors, config, ties), weights.origin)
+    return weights, read_dense_ties(weights, config, ties.dense)
+
+
+def _note_stale_ties(dense: Mapping[str, list[DenseTie]]) -> None:
+    for table, (tie, *_) in dense.items():
+        warn(f"{tie.name!r} is tied to table {table!r}, but only the table comes from the source rank; load it here")
+
+
+@entry_point
 def quantize_inference_model(
     model: torch.nn.Module,
     *,
@@ -152,7 +164,7 @@ def quantize_inference_model(
     output_dtype: object = None,
 ) -> torch.nn.Module:
     """Replaces the model's collections by quantized, unsharded ones on the CPU. Sharding does not need it first."""
-    modules = [collection.config for collection in find_collections(model)]
+    modules = [collection.config for collection in Survey(model).collections]
     whole = {"sharding_type": "table_wise", "ranks": [0]}
     plan = {"plan": {module["path"]: {table["name"]: whole for table in module["tables"]} for module in modules}}
     return shard_quant_model(
@@ -165,6 +177,7 @@ def quantize_inference_model(
     )[0]
 
 
+@entry_point
 def stop(model: torch.nn.Module) -> None:
     """Answers the other ranks of the model's process group until every one has called this.
 

@@ -1,6 +1,5 @@
 """Moves the engine's messages over torch.distributed. comm/transport.h has the contract."""
 
-import atexit
 import re
 import time
 from abc import ABC, abstractmethod
@@ -9,11 +8,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-
-from shardwright import _native
-
-# The engine's own threads must not call into an interpreter that is shutting down.
-atexit.register(_native.close_transports)
 
 # A back end's `recv` or `send`, the other rank, and the bytes.
 Piece = tuple[Callable[[list[torch.Tensor], int, int], Any], int, torch.Tensor]

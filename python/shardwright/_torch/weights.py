@@ -3,7 +3,7 @@
 import math
 import os
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from shardwright import _native
+from shardwright._calls import interruptibly
 from shardwright._config import Config, Path, to_json
 from shardwright._errors import InvalidInputError
 
@@ -23,7 +24,7 @@ DTYPES = {
     "bf16": torch.bfloat16,
     "fp32": torch.float32,
 }
-_SAFETENSORS_TYPES = {
+SAFETENSORS_TYPES = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
     torch.uint16: "U16",
@@ -35,6 +36,10 @@ _SAFETENSORS_TYPES = {
     torch.int64: "I64",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.float4_e2m1fn_x2: "F4",  # The file's shape counts each of a byte's two values.
     torch.float16: "F16",
     torch.bfloat16: "BF16",
     torch.float32: "F32",
@@ -88,22 +93,6 @@ def prefix_of(module_path: str) -> str:
 class LazyState(OrderedDict[str, Any]):
     """A state_dict into which a sharded module puts Rows, instead of a copy of every table."""
 
-    def without(self, prefixes: Iterable[str]) -> "LazyState":
-        unwanted = tuple(prefixes)
-        return LazyState(item for item in self.items() if not item[0].startswith(unwanted))
-
-    def without_kernels(self, module_paths: Iterable[str]) -> "LazyState":
-        """TorchRec's quantized modules also list their kernels' bookkeeping."""
-        return self.without(f"{prefix_of(path)}tbes." for path in module_paths)
-
-    def as_rows(self) -> dict[str, Rows]:
-        """Without the entries that are not tensors, such as a module's extra state."""
-        return {
-            name: value if isinstance(value, ResidentRows) else LiveRows(name, value)
-            for name, value in self.items()
-            if isinstance(value, torch.Tensor | ResidentRows)
-        }
-
 
 @dataclass(frozen=True)
 class ResidentRows:
@@ -118,40 +107,50 @@ class ResidentRows:
         return torch.from_dlpack(self.weights.read_rows(self.name, begin, count))
 
 
-@dataclass(frozen=True)
-class RepaddedRows:
-    """Stored rows, with more or less padding."""
+def resident_rows(live: _native.LiveModel) -> dict[str, ResidentRows]:
+    weights = live.weights()
+    return {name: ResidentRows(weights, name, DTYPES[dtype], shape) for name, dtype, shape in weights.specs()}
 
-    rows: Rows
-    shape: tuple[int, int]
-    dtype: torch.dtype = torch.uint8
 
-    def read(self, begin: int, count: int) -> torch.Tensor:
-        return torch.nn.functional.pad(self.rows.read(begin, count), (0, self.shape[1] - self.rows.shape[1]))
+def as_rows(state: Mapping[str, object]) -> dict[str, Rows]:
+    """Without the entries that no table has, such as a module's extra state."""
+    return {
+        name: value if isinstance(value, ResidentRows) else LiveRows(name, value)
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor | ResidentRows)
+    }
 
 
 class Weights:
-    """What the extension reads from."""
+    """What the extension reads from. Rows of a type that PyTorch lacks are bytes, with the file's `stored_as`."""
 
-    def __init__(self, tensors: Mapping[str, Rows], origin: str) -> None:
+    def __init__(self, tensors: Mapping[str, Rows], origin: str, metadata: Mapping[str, str] | None = None) -> None:
         self.origin = origin
-        self._tensors = tensors
+        self.tensors = tensors
+        self.metadata = dict(metadata or {})
         for name, rows in tensors.items():
-            if rows.dtype not in _SAFETENSORS_TYPES:
+            if rows.dtype not in SAFETENSORS_TYPES or (rows.dtype == torch.float4_e2m1fn_x2 and not rows.shape):
                 raise InvalidInputError(f"tensor {name!r} of {origin} is {rows.dtype}, which safetensors cannot hold")
 
-    def specs(self) -> list[tuple[str, str, Sequence[int], int]]:
-        return [
-            (name, _SAFETENSORS_TYPES[rows.dtype], list(rows.shape), math.prod(rows.shape) * rows.dtype.itemsize)
-            for name, rows in self._tensors.items()
-        ]
+    def specs(self) -> list[tuple[str, str, Sequence[int], int, int]]:
+        """Each tensor's name, its type and shape in a file, its bytes, and its rows."""
+        specs = []
+        for name, rows in self.tensors.items():
+            word, shape = SAFETENSORS_TYPES[rows.dtype], list(rows.shape)
+            stored_as = getattr(rows, "stored_as", None) or (
+                word,
+                [*shape[:-1], 2 * shape[-1]] if word == "F4" else shape,
+            )
+            specs.append((name, *stored_as, math.prod(shape) * rows.dtype.itemsize, shape[0] if shape else 1))
+        return specs
 
     def host_floats(self) -> dict[str, object]:
-        live = ((name, rows.as_host_floats()) for name, rows in self._tensors.items() if isinstance(rows, LiveRows))
+        live = ((name, rows.as_host_floats()) for name, rows in self.tensors.items() if isinstance(rows, LiveRows))
         return {name: capsule for name, capsule in live if capsule is not None}
 
     def read_bytes(self, name: str, begin: int, count: int) -> object:
-        rows = self._tensors[name].read(begin, count).cpu().contiguous()
+        rows = self.tensors[name].read(begin, count).resolve_conj().resolve_neg()
+        rows = (rows.view(torch.uint8) if rows.dtype.itemsize == 1 else rows).cpu().contiguous()
         # A dimension of one may keep any stride, which viewing as bytes would trip over.
         return to_dlpack(rows.as_strided((rows.numel(),), (1,)).view(torch.uint8))
 
@@ -178,4 +177,5 @@ def keep_inputs(output: Path, *arguments: object) -> None:
 def write_checkpoint(
     config: Config, weights: Weights, path: Path, *, split: bool, max_error: float | None
 ) -> list[WrittenTable]:
-    return [WrittenTable(*table) for table in _native.quantize(to_json(config), weights, path, split, max_error)]
+    tables = interruptibly(_native.quantize, to_json(config), weights, path, split, max_error, weights.metadata)
+    return [WrittenTable(*table) for table in tables]
