@@ -4,6 +4,7 @@ sw_library(
     name = "core",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
+    implementation_deps = ["@xxhash"],
     linkopts = ["-pthread"],
     visibility = ["//visibility:public"],
     deps = ["@fmt"],
