@@ -37,7 +37,7 @@ class Executor {
 };
 
 // The default executor. `threads` counts the caller; 0 means one for each CPU that this process may
-// use. Workers start on first use and sleep when idle. A call that finds them busy runs inline. Of
+// use. Workers start on first use and sleep when idle. A call never waits for a busy worker. Of
 // several exceptions, that of the lowest index wins. It keeps working in a forked child.
 std::shared_ptr<Executor> make_thread_pool(int threads);
 

@@ -1,10 +1,8 @@
 // Why not a library's pool: Highway's hangs with several callers or after fork, and ends the
 // process when a task throws; oneTBB's cannot be checked by ThreadSanitizer.
 
-#include <sched.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -16,6 +14,7 @@
 
 #include "shardwright/core/error.h"
 #include "shardwright/core/executor.h"
+#include "shardwright/core/process_limits.h"
 
 namespace shardwright {
 namespace {
@@ -45,6 +44,8 @@ class Job {
     }
   }
 
+  bool has_tasks_left() const { return next_ < count_; }
+
   void rethrow() const {
     if (failure_) std::rethrow_exception(failure_);
   }
@@ -58,18 +59,18 @@ class Job {
   int64_t failed_index_ = 0;
 };
 
-// The worker threads of one process.
-class Crew {
+// The worker threads of one process. A free worker joins the oldest job that has tasks left.
+class Workers {
  public:
-  explicit Crew(int workers) {
+  explicit Workers(int count) {
     try {
-      for (int i = 0; i < workers; ++i) threads_.emplace_back([this] { serve(); });
+      for (int i = 0; i < count; ++i) threads_.emplace_back([this] { serve(); });
     } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
       // The system allows no more threads. Fewer give the same answers.
     }
   }
 
-  ~Crew() {
+  ~Workers() {
     {
       const std::lock_guard lock(mutex_);
       stopping_ = true;
@@ -83,43 +84,60 @@ class Crew {
   // The caller works too, and waits only for workers that joined in: one that is slow to wake, or
   // has no CPU, delays nobody.
   void run(Job& job) {
-    if (busy_.exchange(true)) return job.work();
+    Posting posting{job};
     {
       const std::lock_guard lock(mutex_);
-      job_ = &job;
+      *link_to(nullptr) = &posting;
     }
     posted_.notify_all();
     job.work();
     const auto give_up = std::chrono::steady_clock::now() + kLongestSpin;
-    while (working_ > 0 && std::chrono::steady_clock::now() < give_up) {
+    while (posting.workers > 0 && std::chrono::steady_clock::now() < give_up) {
     }
     std::unique_lock lock(mutex_);
-    job_ = nullptr;
-    left_.wait(lock, [this] { return working_ == 0; });
-    busy_ = false;
+    *link_to(&posting) = posting.next;
+    left_.wait(lock, [&] { return posting.workers == 0; });
   }
 
  private:
+  // On the stack of the job's caller, so that posting a job allocates nothing.
+  struct Posting {
+    Job& job;
+    std::atomic<int> workers = 0;  // The caller also watches it without the lock.
+    Posting* next = nullptr;
+  };
+
+  Posting** link_to(const Posting* posting) {
+    Posting** link = &first_;
+    while (*link != posting) link = &(*link)->next;
+    return link;
+  }
+
+  Posting* find_work() const {
+    Posting* posting = first_;
+    while (posting != nullptr && !posting->job.has_tasks_left()) posting = posting->next;
+    return posting;
+  }
+
   void serve() {
     std::unique_lock lock(mutex_);
-    while (true) {
-      posted_.wait(lock, [this] { return stopping_ || job_ != nullptr; });
-      if (stopping_) return;
-      Job* job = job_;
-      ++working_;
+    while (!stopping_) {
+      Posting* posting = find_work();
+      if (posting == nullptr) {
+        posted_.wait(lock);
+        continue;
+      }
+      ++posting->workers;
       lock.unlock();
-      job->work();
+      posting->job.work();
       lock.lock();
-      job_ = nullptr;  // Every index has been claimed.
-      if (--working_ == 0) left_.notify_one();
+      if (--posting->workers == 0) left_.notify_all();
     }
   }
 
   const pid_t pid_ = getpid();
-  std::atomic<bool> busy_ = false;
-  std::mutex mutex_;  // Guards the three fields below.
-  Job* job_ = nullptr;
-  std::atomic<int> working_ = 0;  // The caller also watches it without the lock.
+  std::mutex mutex_;  // Guards the two fields below, and the postings.
+  Posting* first_ = nullptr;
   bool stopping_ = false;
   std::condition_variable posted_;
   std::condition_variable left_;
@@ -131,8 +149,8 @@ class ThreadPool final : public Executor {
   explicit ThreadPool(int threads) : threads_(threads) {}
 
   ~ThreadPool() override {
-    Crew* crew = crew_;
-    if (crew != nullptr && crew->is_of_this_process()) delete crew;
+    Workers* workers = workers_;
+    if (workers != nullptr && workers->is_of_this_process()) delete workers;
   }
 
   int concurrency() const override { return threads_; }
@@ -140,7 +158,7 @@ class ThreadPool final : public Executor {
   void parallel_for(int64_t count, TaskRef task) override {
     Job job(count, task);
     if (count > 1 && threads_ > 1) {
-      crew().run(job);
+      workers().run(job);
     } else {
       job.work();
     }
@@ -148,23 +166,17 @@ class ThreadPool final : public Executor {
   }
 
  private:
-  // A forked child abandons its parent's crew: the threads are gone, and may have held its lock.
-  Crew& crew() {
-    Crew* current = crew_;
+  // A forked child abandons its parent's workers: the threads are gone, and may have held its lock.
+  Workers& workers() {
+    Workers* current = workers_;
     if (current != nullptr && current->is_of_this_process()) return *current;
-    auto fresh = std::make_unique<Crew>(threads_ - 1);
-    return crew_.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
+    auto fresh = std::make_unique<Workers>(threads_ - 1);
+    return workers_.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
   }
 
   const int threads_;
-  std::atomic<Crew*> crew_ = nullptr;
+  std::atomic<Workers*> workers_ = nullptr;
 };
-
-int usable_cpus() {
-  cpu_set_t cpus;
-  if (sched_getaffinity(0, sizeof(cpus), &cpus) == 0) return CPU_COUNT(&cpus);
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-}
 
 }  // namespace
 

@@ -8,5 +8,6 @@ sw_test(
         "//core",
         "//tests/support:errors",
         "//tests/support:mentions",
+        "//tests/support:scratch_folder",
     ],
 )

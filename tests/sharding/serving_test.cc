@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <future>
 #include <latch>
 #include <new>
 #include <stdexcept>
@@ -117,6 +118,27 @@ TEST(ThreadPool, RunsTasksAtOnceAndEachOnlyOnce) {
     pool->parallel_for(20, [&](int64_t inner) { ++runs[outer * 20 + inner]; });
   });
   for (const std::atomic<int>& count : runs) EXPECT_EQ(count, 1);
+}
+
+// As a reload is one long job, which may start while a request has the workers.
+TEST(ThreadPool, WorkersJoinAJobThatStartedWhileTheyWereBusy) {
+  const std::shared_ptr<Executor> pool = make_thread_pool(2);
+  std::latch first_has_all(3);
+  std::latch second_has_begun(1);
+  const std::jthread first([&] {
+    pool->parallel_for(2, [&](int64_t) {
+      first_has_all.count_down();
+      second_has_begun.wait();
+    });
+  });
+  first_has_all.arrive_and_wait();
+  std::promise<void> helped;
+  const std::future<void> help = helped.get_future();
+  pool->parallel_for(2, [&](int64_t index) {
+    if (index == 1) return helped.set_value();
+    second_has_begun.count_down();
+    EXPECT_EQ(help.wait_for(std::chrono::seconds(20)), std::future_status::ready);
+  });
 }
 
 TEST(ThreadPool, TheLowestFailingTaskThrowsToTheCaller) {
