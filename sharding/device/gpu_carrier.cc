@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardwright/quant/cuda/transfer.h"
+#include "shardwright/sharding/group/message_check.h"
 
 namespace shardwright {
 namespace {
@@ -23,7 +24,10 @@ constexpr int64_t kLabelBytes = sizeof(Label);
 std::vector<Label> read_labels(std::span<const Load> heard, std::span<const MutableBytes> blocks,
                                cuda::Scratch& scratch) {
   int64_t count = 0;
-  for (const Load& load : heard) count += load.questions;
+  for (size_t rank = 0; rank < heard.size(); ++rank) {
+    require_sound(heard[rank].questions * kLabelBytes <= heard[rank].question_bytes, rank);
+    count += heard[rank].questions;
+  }
   auto* const labels = scratch.array<Label>(count);
   const int gpu = scratch.device().index;
   Label* next = labels;
@@ -33,6 +37,30 @@ std::vector<Label> read_labels(std::span<const Load> heard, std::span<const Muta
     next += heard[rank].questions;
   }
   return cuda::download(labels, count, scratch.stream());
+}
+
+// That it names a shard of this process.
+void check_key(const ShardKey& key, const ResidentWeights& weights, size_t sender) {
+  require_sound(within(key.table, std::ssize(weights.tables()) - 1), sender);
+  const ResidentTable& table = weights.tables()[key.table];
+  require_sound(within(key.feature, std::ssize(table.table.config->feature_names) - 1) &&
+                    within(key.shard, std::ssize(table.shards) - 1) &&
+                    table.shards[key.shard].memory != nullptr && is_output_type(key.reply_type),
+                sender);
+}
+
+// That the message and its reply lie inside their blocks. The bags' own offsets are on the GPU,
+// and are not checked.
+void check_extents(const Label& label, const GpuMessage& message, const Load& load, int64_t skew,
+                   size_t sender) {
+  require_sound(
+      within(label.ids, load.question_bytes) &&
+          within(label.bags, message.shard->is_sequence ? kUnlimited : load.question_bytes) &&
+          within(label.message_at, load.question_bytes - message.bytes()) &&
+          label.message_at % 8 == 0 && label.reply_at >= skew &&
+          within(label.reply_at - skew, load.answer_bytes - message.reply_bytes()) &&
+          label.reply_at % element_bytes(label.key.reply_type) == 0,
+      sender);
 }
 
 }  // namespace
@@ -135,12 +163,16 @@ std::vector<Bytes> GpuCarrier::answer(std::span<const Load> heard,
   for (size_t rank = 0; rank < heard.size(); ++rank) {
     if (heard[rank].questions == 0) continue;
     const int64_t skew = left.front().reply_at;
+    require_sound(within(skew, 15), rank);
     std::byte* const replies = scratch.bytes(skew + heard[rank].answer_bytes);
     answers[rank] = {replies + skew, static_cast<size_t>(heard[rank].answer_bytes)};
     for (const Label& label : left.first(heard[rank].questions)) {
+      check_key(label.key, *setup_.weights, rank);
       const ShardUse shard(*setup_.weights, label.key);
-      GpuMessage{&shard, label.bags, label.ids}.add_lookup(
-          questions[rank].data() + label.message_at, replies + label.reply_at, lookups);
+      const GpuMessage message{&shard, label.bags, label.ids};
+      check_extents(label, message, heard[rank], skew, rank);
+      message.add_lookup(questions[rank].data() + label.message_at, replies + label.reply_at,
+                         lookups);
     }
     left = left.subspan(heard[rank].questions);
   }

@@ -4,18 +4,26 @@
 #include <bit>
 #include <optional>
 
-#include "shardwright/core/error.h"
+#include "shardwright/sharding/group/message_check.h"
 #include "shardwright/sharding/group/questions.h"
 
 namespace shardwright {
 namespace {
 
-// Ranks run the same code on the same plan, so this is only about never trusting a size.
-void require_sound(bool condition, int sender) {
-  if (!condition) fail(ErrorKind::kInternal, "the message from rank {} is malformed", sender);
+// Whether the table is pooled and weighted so. A part of a mean is asked for as a sum.
+bool suits(const Question& question, const ResidentTable& table) {
+  const TableConfig& config = *table.table.config;
+  const bool is_part_of_mean = config.pooling == Pooling::kMean &&
+                               question.pooling == Pooling::kSum &&
+                               table.stripes[question.stripe].ranks.size() > 1;
+  if (question.pooling != config.pooling && !is_part_of_mean) return false;
+  if (config.position_weight_count(question.table_feature) > 0) {
+    return question.weighting == Weighting::kByPosition ||
+           question.weighting == Weighting::kPositions;
+  }
+  const bool has_weights = config.is_weighted && table.table.module->kind == ModuleKind::kPooled;
+  return question.weighting == (has_weights ? Weighting::kBatch : Weighting::kNone);
 }
-
-constexpr bool within(int64_t value, int64_t limit) { return value >= 0 && value <= limit; }
 
 void check_layout(const Message& message, int64_t bytes, int sender) {
   require_sound(bytes >= int64_t{sizeof(MessageHead)}, sender);
@@ -50,7 +58,9 @@ void Answerer::add_message(int sender, MutableBytes bytes, MutableBytes answer) 
             within(question.table_feature, std::ssize(table.table.config->feature_names) - 1) &&
             within(question.first_bag, message.head().bags) &&
             within(question.bags, message.head().bags - question.first_bag) &&
-            is_output_type(question.answer_type) && within(question.answer_at, std::ssize(answer)),
+            is_output_type(question.answer_type) &&
+            within(question.answer_at, std::ssize(answer)) &&
+            question.answer_at % kAnswerAlignment == 0 && suits(question, table),
         sender);
     const ResidentColumns& columns = table.stripes[question.stripe].resident;
     const int64_t first_id = offsets[question.first_bag];

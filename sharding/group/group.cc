@@ -7,6 +7,7 @@
 #include "shardwright/comm/together.h"
 #include "shardwright/core/error.h"
 #include "shardwright/sharding/device/gpu_carrier.h"
+#include "shardwright/sharding/group/message_check.h"
 
 namespace shardwright {
 
@@ -64,6 +65,7 @@ void Group::require_running() const {
 void Group::run(const std::function<void()>& request) {
   const std::lock_guard lock(mutex_);
   require_running();
+  if (is_leaving_) refuse("this rank has stopped, and takes no more batches");
   const auto attempt = [&] {
     has_taken_turn_ = false;
     try {
@@ -91,8 +93,14 @@ void Group::sit_out() {
 }
 
 void Group::leave() {
-  const std::lock_guard lock(mutex_);
-  while (!stopped_) try_step([&] { stopped_ = take_empty_turn(true); });
+  std::unique_lock lock(mutex_);
+  while (!stopped_) {
+    try_step([&] { stopped_ = take_empty_turn(true); });
+    // An update or a reload of this rank's gets its turn here.
+    is_leaving_ = true;
+    lock.unlock();
+    lock.lock();
+  }
   meetings_.call_off_reload(complaint_of([&] { require_running(); }));
   changed_.notify_all();
 }
@@ -206,6 +214,9 @@ bool Group::take_turn(Carrier& carrier, bool has_batch, bool leaving,
                    same_batch && failure ? failure : complaint);
     loads.resize(heard.size());
     std::ranges::transform(heard, loads.begin(), &Status::load);
+    without_fail(round, "ids", [&] {
+      for (size_t rank = 0; rank < loads.size(); ++rank) check_load(loads[rank], rank);
+    });
     carrier.carry(round, loads, asking);
     is_first = false;
     has_batch = own.has_more != 0;

@@ -92,6 +92,7 @@ class Group {
   std::optional<HostCarrier> on_host_;  // Unless the rank is a GPU.
   Meetings meetings_;
   bool has_taken_turn_ = false;  // The request that is running.
+  bool is_leaving_ = false;      // It has called leave(), and answers until all have.
   bool stopped_ = false;
 
   // A thread of the group's own keeps a reload going. And a rank that serves waits in a round, and

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 #include <vector>
 
 #include "shardwright/core/digest.h"
@@ -107,12 +108,15 @@ ChangeReport share_rows(Communicator& communicator, const RowUpdate* own,
 
   std::vector<StagedRows> staged;
   const auto stage = [&] {
+    size_t last_sender = ranks;
     for (size_t rank = 0; rank < ranks; ++rank) {
-      if (senders[rank] == rank) {
-        notes[rank] = {staged.emplace_back(*weights, in[rank]).pruned_ids()};
-      } else {
-        notes[rank] = senders[rank] < rank ? notes[senders[rank]] : Note{};
+      notes[rank] = {};
+      if (senders[rank] == ranks) continue;
+      // An update that has travelled once is written again, if another has come between.
+      if (std::exchange(last_sender, senders[rank]) != senders[rank]) {
+        staged.emplace_back(*weights, in[senders[rank]]);
       }
+      notes[rank] = {staged.back().pruned_ids()};
     }
   };
   complaint = complaint_of(stage);

@@ -16,12 +16,14 @@ sw_test(
     srcs = [
         "answers_test.cc",
         "changes_test.cc",
+        "faulty_peers_test.cc",
         "loading_test.cc",
         "serving_test.cc",
     ],
     deps = [
         ":small_model",
         "//inference",
+        "//sharding",
         "//tests/support:config_case",
         "//tests/support:edited_weights",
         "//tests/support:errors",

@@ -138,6 +138,40 @@ TEST_P(Changes, UpdatesThatMeetAreMadeInRankOrderOrNotAtAll) {
   });
 }
 
+TEST_P(Changes, AnUpdateThatRepeatsAnEarlierRanksStillComesLast) {
+  run(3, [](TestRank& me) {
+    const SmallModel small(me);
+    const ShardedModel model = small.load();
+    apply(model, rows_for(small, 3, {1}, me.rank == 1 ? 100 : 0));
+    EditedWeights weights(small.model, 7);
+    weights.edit(rows_for(small, 3, {1}, 0));
+    expect_serves(small, model, weights);
+  });
+}
+
+TEST_P(Changes, ARankThatOnlyServesCanUpdateFromAnotherThread) {
+  run(2, [](TestRank& me) {
+    me.set_timeout(std::chrono::seconds(2));
+    SmallModel small(me, Serving::kFrontEnd);
+    small.options.sharding_plan.reset();
+    const ShardedModel model = small.load();
+    const FloatRows update = rows_for(small, 0, {1}, 5);
+    if (me.rank == 1) {
+      const std::jthread updater([&] {
+        std::this_thread::sleep_for(std::chrono::milliseconds(200));
+        EXPECT_EQ(refusal([&] { apply(model, update); }), "<not refused>");
+      });
+      return model.serve();
+    }
+    for (int wait = 0; wait < 1000 && model.stats().version == 0; ++wait) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    EditedWeights weights(small.model, 7);
+    weights.edit(update);
+    expect_serves(small, model, weights);
+  });
+}
+
 TEST_P(Changes, AReloadThatFailsOnOneRankChangesNone) {
   run(3, [](TestRank& me) {
     SmallModel small(me);
