@@ -5,7 +5,7 @@ sw_library(
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
     copts = ["-O1"],
-    visibility = ["//:inference_and_above"],
+    visibility = ["//visibility:public"],
     deps = [
         "//core",
         "//planner",

@@ -14,6 +14,7 @@
 #include "shardwright/inference/shard.h"
 #include "shardwright/planner/planner.h"
 #include "shardwright/quant/cpu/instruction_sets.h"
+#include "shardwright/sharding/resident_weights.h"
 #include "shardwright/tests/inference/output_bytes.h"
 #include "shardwright/tests/support/batch_steps.h"
 #include "shardwright/tests/support/expect_unsharded.h"
@@ -63,6 +64,44 @@ Batch make_weighted_batch(const std::vector<KeyBags>& keys) {
 
 // Past 4 MiB, whole cache lines of the output bypass the cache. Here some tables' columns start on
 // a line and some do not, and bags of one id alternate with longer ones.
+// Each rank's rows, remappings and position weights lie apart, and within the bytes that it counts.
+void expect_shards_lie_within_counted_bytes(const ShardedModel& sharded,
+                                            const WeightSource& source) {
+  const Model& model = sharded.model();
+  const Placement placement = place_plan(model, sharded.topology(), sharded.plan());
+  const ResidentWeights weights(model, sharded.topology(), placement, source,
+                                {*backwards_executor(1)});
+  std::vector<std::vector<std::pair<const std::byte*, const std::byte*>>> extents(
+      sharded.topology().world_size);
+  for (const ResidentTable& table : weights.tables()) {
+    const TableConfig& config = *table.table.config;
+    for (const ResidentShard& part :
+         table.shares_rows ? std::span<const ResidentShard>() : table.shards) {
+      const auto add = [&](const void* start, int64_t bytes) {
+        const auto* begin = static_cast<const std::byte*>(start);
+        if (bytes > 0) extents[part.shard.rank].emplace_back(begin, begin + bytes);
+      };
+      for (int64_t row = 0; row < part.shard.rows; ++row) {
+        add(part.rows(part.shard.row_offset + row, 1).data,
+            row_bytes(config.type(), part.shard.columns));
+      }
+      if (table.has_remapping)
+        add(part.remapping(config).data, part.remapping(config).size_bytes());
+      for (size_t f = 0; f < config.feature_names.size(); ++f) {
+        add(part.position_weights(config, f).data(), config.position_weight_count(f) * 4);
+      }
+    }
+  }
+  for (size_t rank = 0; rank < extents.size(); ++rank) {
+    if (extents[rank].empty()) continue;
+    std::ranges::sort(extents[rank]);
+    const auto overlaps = [](const auto& a, const auto& b) { return a.second > b.first; };
+    EXPECT_EQ(std::ranges::adjacent_find(extents[rank], overlaps), extents[rank].end());
+    EXPECT_LE(extents[rank].back().second - extents[rank].front().first,
+              sharded.rank_bytes()[rank]);
+  }
+}
+
 TEST(Property, ALargeOutputHasTheBytesOfItsHalves) {
   std::vector<TableConfig> tables;
   for (const int64_t dim : {128, 16, 88, 8, 20, 64, 12, 176}) {
@@ -126,9 +165,7 @@ TEST(Property, EveryProposedPlanRunsAndTakesItsCountedBytes) {
     topology.compute_device = DeviceType::kCpu;
     const ShardedModel sharded =
         ShardedModel::load(model, topology, *result.plan, weights, {.threads = 1});
-    const std::vector<Footprint> counted = rank_footprints(
-        model, sharded.topology(), place_plan(model, sharded.topology(), *result.plan));
-    EXPECT_TRUE(std::ranges::equal(sharded.rank_bytes(), counted, {}, {}, &Footprint::table_bytes));
+    expect_shards_lie_within_counted_bytes(sharded, weights);
     Batch batch = draw_batch(model, random);
     while (measure_batch(batch).samples > 20) batch = draw_batch(model, random);
     expect_unsharded(model, weights, batch, sharded.forward(batch));

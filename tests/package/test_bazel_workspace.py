@@ -14,7 +14,7 @@ def test_another_workspace_builds_the_examples(run, root, toolchain, pytorch_fol
     folder = tmp_path / "workspace"
     folder.mkdir()
     (folder / "WORKSPACE").write_text(workspace)
-    (folder / "BUILD").write_text(build)
+    (folder / "BUILD").write_text(f'{build}\ncc_library(name = "reports", deps = ["@shardwright//planner/report"])\n')
     for name in ("ranking.cc", "dlrm.cc"):
         shutil.copy(root / "examples" / name, folder)
 
@@ -28,7 +28,7 @@ def test_another_workspace_builds_the_examples(run, root, toolchain, pytorch_fol
     ]
     # The sandbox would otherwise hide a checkout that lies under /tmp.
     flags = ["--noenable_bzlmod", "--repository_disable_download", "--noincompatible_sandbox_hermetic_tmp"]
-    run(*bazel, "build", *flags, "//:ranking", "//:dlrm", cwd=folder, env=environment)
+    run(*bazel, "build", *flags, "//:ranking", "//:dlrm", "//:reports", cwd=folder, env=environment)
     assert "movie 41" in run(folder / "bazel-bin/ranking")
     run(folder / "bazel-bin/dlrm")
     assert str(pytorch_folder) in run("ldd", folder / "bazel-bin/dlrm")
