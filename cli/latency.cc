@@ -26,7 +26,11 @@ Latency time_forward(const ShardedModel& model, std::span<const Batch> batches,
                      TimingOptions options, const Ranks& ranks) {
   using Clock = std::chrono::steady_clock;
   std::vector<int64_t> batch_samples;
-  for (const Batch& batch : batches) batch_samples.push_back(measure_batch(batch).samples);
+  for (const Batch& batch : batches) {
+    const bool on_host = batch.values.device.type == DeviceType::kCpu;
+    batch_samples.push_back(on_host ? measure_batch(batch).samples
+                                    : batch.lengths->rows() / std::ssize(batch.keys));
+  }
   ProgressLine line("Timing");
   const ProgressCallback progress = ranks.rank() == 0 ? line.callback() : nullptr;
 

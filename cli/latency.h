@@ -31,7 +31,8 @@ struct Latency {
 };
 
 // Calls go through `batches` in order, round and round. Each is timed from the call until its
-// output has been dropped, so bounds checks and the output's memory are included.
+// output has been dropped, so bounds checks and the output's memory are included. A batch on a GPU
+// must have lengths, with one bag for each key and sample.
 Latency time_forward(const ShardedModel& model, std::span<const Batch> batches,
                      TimingOptions options, const Ranks& ranks);
 
