@@ -96,11 +96,14 @@ def interruptibly(
 
 def _run_on_thread(run: Callable[[], None], running: "threading.Lock", interrupt: _native.Interrupt) -> None:
     process = os.getpid()
+    thread = threading.Thread(target=run, name="shardwright", daemon=True)
     try:
         try:
-            threading.Thread(target=run, name="shardwright", daemon=True).start()
-        except RuntimeError:  # There is no room for a thread, or Python has begun to shut down.
-            run()
+            thread.start()
+        except RuntimeError:
+            if thread in threading.enumerate():  # Then a signal's handler raised it.
+                raise
+            run()  # There is no room for a thread, or Python has begun to shut down.
         while not running.acquire(timeout=_POLL_SECONDS):
             if os.getpid() != process:
                 raise UnavailableError("this process was forked during the call, which only its parent can finish")

@@ -50,15 +50,23 @@ def list_tables(config: Config) -> Iterator[tuple[str, Config]]:
             yield module["path"], table
 
 
-def find_tables(config: Config, key: str, argument: str) -> list[Config]:
-    """The tables that have this name, or this "<module path>/<name>". There must be one."""
-    found = [table for path, table in list_tables(config) if key in (table["name"], f"{path}/{table['name']}")]
-    if not found and isinstance(key, str):
-        wanted, _, name = key.rpartition("/")
-        tables = [(path, table) for path, table in list_tables(config) if table["name"] == name]
-        match = _native.match_wrapped_names([wanted], [path for path, _ in tables]).get(wanted)
-        found = [table for path, table in tables if path == match]
-    if found:
-        return found
-    nearest = difflib.get_close_matches(str(key), [table["name"] for _, table in list_tables(config)], n=1, cutoff=0)
-    raise InvalidInputError(f"{argument}: the model has no table {key!r}; the nearest name is {nearest[0]!r}")
+class TableIndex:
+    """Finds the tables of a completed config by name, or by "<module path>/<name>"."""
+
+    def __init__(self, config: Config) -> None:
+        self._by_key: dict[str, list[Config]] = {}
+        self._paths: dict[str, list[str]] = {}  # By name.
+        for path, table in list_tables(config):
+            self._by_key.setdefault(table["name"], []).append(table)
+            self._by_key.setdefault(f"{path}/{table['name']}", []).append(table)
+            self._paths.setdefault(table["name"], []).append(path)
+
+    def find(self, key: str, argument: str) -> list[Config]:
+        """There must be one."""
+        if key in self._by_key:
+            return self._by_key[key]
+        wanted, _, name = str(key).rpartition("/")
+        if (path := _native.match_wrapped_names([wanted], self._paths.get(name, [])).get(wanted)) is not None:
+            return self._by_key[f"{path}/{name}"]
+        nearest = difflib.get_close_matches(str(key), self._paths, n=1, cutoff=0)
+        raise InvalidInputError(f"{argument}: the model has no table {key!r}; the nearest name is {nearest[0]!r}")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from shardwright._config import Config, complete, find_tables, list_tables
+from shardwright._config import Config, TableIndex, complete, list_tables
 from shardwright._errors import InvalidInputError
 
 # Kernels that keep a whole shard in its device's memory, as Shardwright's does.
@@ -16,12 +16,12 @@ _UNSUPPORTED = ("cache_params", "device_group", "key_value_params", "output_dtyp
 def constrain(config: Config, constraints: Mapping[str, Any]) -> Config:
     """A copy of the completed `config`, in which each given field replaces the table's own."""
     config = complete(config)
-    patterns = {}
+    patterns, tables = {}, TableIndex(config)
     for key, value in constraints.items():
         if isinstance(value, Mapping):
             patterns[key] = value
         elif hasattr(value, "sharding_types"):
-            for table in find_tables(config, key, "constraints"):
+            for table in tables.find(key, "constraints"):
                 _set_traffic(table, value)
             patterns[key] = _placement_rules(key, value)
         else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from shardwright._config import Config, find_tables, list_tables
+from shardwright._config import Config, TableIndex, list_tables
 from shardwright._errors import InvalidInputError
 
 _SYNONYMS = {
@@ -37,8 +37,9 @@ def set_stored_types(config: Config, for_all: object, per_table: Mapping[str, ob
     if for_all is not None:
         for _, table in list_tables(config):
             table["data_type"] = stored_type(for_all, "quantization_dtype")
+    tables = TableIndex(config)
     for key in sorted(per_table, key=lambda key: "/" in key):  # A full name wins over a bare one.
-        for table in find_tables(config, key, "per_table_weight_dtype"):
+        for table in tables.find(key, "per_table_weight_dtype"):
             table["data_type"] = stored_type(per_table[key], f"per_table_weight_dtype[{key!r}]")
 
 

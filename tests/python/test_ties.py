@@ -90,6 +90,7 @@ def test_a_layer_gets_the_dequantized_table_if_the_file_has_no_floats(tmp_path):
         {name: t for name, t in load_file(tmp_path / "model").items() if name != "scores.weight"}, tmp_path / "less"
     )
     model, _ = shardwright.shard_quant_model(NextItem(), checkpoint=tmp_path / "less", quantization_dtype="INT8")
+    shardwright.load_dense_layers(model, tmp_path / "less")
     _, rows, _ = model(FEATURES)
     assert_close(model.scores.weight[FEATURES["movie"].values()], rows, 2**-22)
     assert_close(model.scores.weight, NextItem(1).scores.weight, 1 / 255 + 2**-9)

@@ -77,9 +77,8 @@ def with_methods_of(old: torch.nn.Module, base: Any, sharded: type[Any]) -> type
     return type(sharded)(sharded.__name__, (sharded,), members) if members else sharded  # type: ignore[misc]
 
 
-def carry_over(old: torch.nn.Module, new: torch.nn.Module, own_names: frozenset[str], label: str) -> None:
+def carry_over(old: Any, new: Any, own_names: frozenset[str], sharded: type[Any], label: str) -> None:
     """Gives `new` the hooks of `old`, and its attributes, tensors and children other than `own_names`."""
-    taken = {*vars(new), *dir(type(new))}
     for name in _HOOKS:
         vars(new)[name] = vars(old)[name]
     for key, hook in old._load_state_dict_pre_hooks.items():
@@ -87,19 +86,12 @@ def carry_over(old: torch.nn.Module, new: torch.nn.Module, own_names: frozenset[
         if getattr(hook, "with_module", False):
             hook.module = weakref.ref(new)
     new._non_persistent_buffers_set |= old._non_persistent_buffers_set
-    pairs = zip(
-        (vars(old), old._parameters, old._buffers, old._modules),
-        (vars(new), new._parameters, new._buffers, new._modules),
-        strict=True,
-    )
-    for source, target in pairs:
-        for name in source.keys() - own_names - {"_compiled_call_impl"}:
-            if name in taken and not hasattr(type(old), name):
+    taken = {*vars(new), *dir(sharded)}
+    for holder in ("__dict__", "_parameters", "_buffers", "_modules"):
+        for name, value in getattr(old, holder).items():
+            if name in own_names or name == "_compiled_call_impl":  # That is bound to the old module.
+                continue
+            if name in taken:
                 warn(f"the attribute {name!r} of {label} is left behind, since the sharded module has its own")
-        target.update(
-            (name, value)
-            for name, value in source.items()
-            if name not in own_names
-            and name != "_compiled_call_impl"
-            and (name not in taken or hasattr(type(old), name))
-        )
+            else:
+                getattr(new, holder)[name] = value

@@ -20,7 +20,8 @@ from shardwright._torch.weights import LazyState, prefix_of
 def load_dense_layers(model: torch.nn.Module, checkpoint: Path) -> None:
     """Loads every entry of the model's state_dict that is not part of a table, and verifies their checksums.
 
-    Layers that PyTorch has quantized are loaded too. If the checkpoint lacks an entry, nothing is loaded.
+    Layers that PyTorch has quantized are loaded too. A weight that is tied to a sharded table is left to follow that
+    table. If the checkpoint lacks an entry, nothing is loaded.
 
     Args:
         model: A model, sharded or not. Layers on the meta device get their tensors on the CPU.
@@ -29,7 +30,7 @@ def load_dense_layers(model: torch.nn.Module, checkpoint: Path) -> None:
     weights = open_safetensors(as_path(checkpoint, "the checkpoint"))
     own: Any = LazyState()
     own._metadata = OrderedDict()  # The versions of the layers, which say how they read a state_dict.
-    model.state_dict(destination=own)
+    model.state_dict(destination=own, keep_vars=True)
     wanted = _dense_names(model, own)
     try:
         structures = {name: {"tensor": name} for name in weights.tensors}
@@ -57,11 +58,13 @@ def load_dense_layers(model: torch.nn.Module, checkpoint: Path) -> None:
 
 
 def _dense_names(model: torch.nn.Module, state: LazyState) -> list[str]:
-    of_tables, kernels = set(), []
+    of_tables, kernels, tied = set(), [], set()
     for collection in find_collections(model):
+        if collection.base is None:
+            tied |= {id(tie.tensor) for dense in collection.module._shared.ties.dense.values() for tie in dense}
         for path in collection.paths:
             tables = _native.tensor_names(to_json({"modules": [collection.config | {"path": path}]}))
             of_tables |= {_native.without_wrappers(name) for parts in tables for names in parts for name in names}
             kernels.append(f"{prefix_of(_native.without_wrappers(path))}tbes.")
-    bare = {name: _native.without_wrappers(name) for name in state}
-    return [name for name in state if bare[name] not in of_tables and not bare[name].startswith(tuple(kernels))]
+    bare = {name: _native.without_wrappers(name) for name in state if id(state[name]) not in tied}
+    return [name for name in bare if bare[name] not in of_tables and not bare[name].startswith(tuple(kernels))]

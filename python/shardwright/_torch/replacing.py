@@ -56,5 +56,5 @@ def _replacement(collection: Collection, shared: SharedEngine) -> ShardedCollect
     kind = with_methods_of(old, sharded if base is None else base.type, sharded)
     new: ShardedCollection = kind(shared, path, collection.torchrec_module)
     new.training = old.training
-    carry_over(old, new, frozenset(vars(new)) if base is None else base.own_names, f"collection {path!r}")
+    carry_over(old, new, frozenset(vars(new)) if base is None else base.own_names, sharded, f"collection {path!r}")
     return new
