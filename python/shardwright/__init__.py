@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 from shardwright._config import Config
 from shardwright._describe import describe
 from shardwright._errors import Error, InvalidInputError, NoPlanError, UnavailableError
-from shardwright._plan import Plan, Shard, TableSharding
+from shardwright._plan import Plan
 from shardwright._planning import check_plan, plan
 from shardwright._profile import Profile, profile
+from shardwright._shards import Shard, TableSharding
 
 if TYPE_CHECKING:
     from shardwright._torch.batches import save_batch

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeGuard
 
 from shardwright import _native
@@ -12,20 +11,12 @@ from shardwright._calls import entry_point, interruptibly, warn
 from shardwright._config import Config, Path, as_path, complete, list_tables, to_json
 from shardwright._constraints import constrain
 from shardwright._data_types import output_type, set_stored_types
+from shardwright._description import Description
 from shardwright._errors import InvalidInputError
 from shardwright._profile import Profile, apply_profile
 
 if TYPE_CHECKING:
     import torch
-
-
-@dataclass(frozen=True)
-class Description:
-    """A model, before the caller's options apply."""
-
-    config: Config  # Completed.
-    quantized: Mapping[tuple[str, str], str] = field(default_factory=dict)  # The types that cannot change.
-    ties: list[list[str]] = field(default_factory=list)  # The full names of tables that share a weight.
 
 
 Model: TypeAlias = "torch.nn.Module | Mapping[str, Any] | Path | Description"

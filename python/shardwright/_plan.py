@@ -12,29 +12,12 @@ from shardwright import _native
 from shardwright._calls import entry_point, interruptibly
 from shardwright._config import Config, Path, as_path, to_json
 from shardwright._errors import InvalidInputError
+from shardwright._shards import Shard, TableSharding
 
 if TYPE_CHECKING:
     from torchrec.distributed.types import ShardingPlan
 
 AnyPlan: TypeAlias = "Plan | ShardingPlan | Mapping[str, Any] | Path"
-
-
-@dataclass(frozen=True)
-class Shard:
-    """Offsets and sizes are (row, column)."""
-
-    shard_offsets: tuple[int, int]
-    shard_sizes: tuple[int, int]
-    placement: str  # "rank:1/cuda:1"
-
-
-@dataclass(frozen=True)
-class TableSharding:
-    """Shard i is on ranks[i]. A plan that was written by hand and not yet checked may leave the shards unstated."""
-
-    sharding_type: str
-    ranks: list[int]
-    shards: list[Shard]
 
 
 @dataclass(frozen=True, repr=False)

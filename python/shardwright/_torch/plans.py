@@ -11,7 +11,7 @@ from torchrec.distributed.types import (
     ShardMetadata,
 )
 
-from shardwright._plan import TableSharding
+from shardwright._shards import TableSharding
 
 
 def from_torchrec(plan: ShardingPlan) -> dict[str, Any]:

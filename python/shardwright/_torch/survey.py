@@ -9,7 +9,7 @@ import torch
 from shardwright import _native
 from shardwright._calls import warn
 from shardwright._config import Config, complete, list_tables
-from shardwright._describe import Description
+from shardwright._description import Description
 from shardwright._errors import InvalidInputError
 from shardwright._plan import Plan
 from shardwright._torch.attachments import has_forward_hooks
