@@ -30,6 +30,7 @@ SHARDWRIGHT_BODY void with_type(DataType type, const Body& body) {
 template <typename Body>
 SHARDWRIGHT_BODY void with_types(const LookupTask& task, const Body& body) {
   with_type(task.shard.type,
+            // NOLINTNEXTLINE(bugprone-branch-clone): the two differ in their type.
             [&](auto type) { task.ids.is_wide ? body(type, int64_t()) : body(type, int32_t()); });
 }
 
