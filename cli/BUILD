@@ -6,7 +6,7 @@ sw_library(
     hdrs = ["flag_set.h"],
     copts = ["-O1"],
     deps = [
-        "//core",
+        "//core:internal",
         "//formats",
         "@cli11",
     ],
@@ -30,13 +30,13 @@ sw_library(
     visibility = ["//:leaves"],
     deps = [
         ":flag_set",
-        "//comm",
-        "//core",
+        "//comm:internal",
+        "//core:internal",
         "//formats",
-        "//inference",
+        "//inference:internal",
         "//inference/calibration",
         "//planner",
-        "//planner/report",
+        "//planner/report:internal",
         "//quant/cpu",
         "//quant/cuda",
         "//sharding",
@@ -64,6 +64,6 @@ sw_binary(
     visibility = ["//visibility:public"],
     deps = [
         ":commands",
-        "//comm/c10d",
+        "//comm/c10d:internal",
     ],
 )

@@ -1,9 +1,8 @@
-load("//tools:rules.bzl", "sw_library")
+load("//tools:rules.bzl", "sw_public_library")
 
-sw_library(
+sw_public_library(
     name = "comm",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
-    visibility = ["//visibility:public"],
-    deps = ["//core"],
+    deps = ["//core:internal"],
 )

@@ -1,11 +1,10 @@
-load("//tools:rules.bzl", "sw_library")
+load("//tools:rules.bzl", "sw_public_library")
 
-sw_library(
+sw_public_library(
     name = "core",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
     implementation_deps = ["@xxhash"],
     linkopts = ["-pthread"],
-    visibility = ["//visibility:public"],
     deps = ["@fmt"],
 )

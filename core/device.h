@@ -21,6 +21,8 @@ struct DeviceId {
   bool operator==(const DeviceId&) const = default;
 };
 
+inline constexpr int64_t kCacheLineBytes = 64;
+
 // Uninitialized memory, freed with its last reference.
 using Memory = std::shared_ptr<std::byte>;
 
@@ -31,7 +33,7 @@ class Device {
 
   virtual DeviceId id() const = 0;
 
-  // Aligned to 64 bytes. Throws ErrorKind::kUnavailable if there is not enough.
+  // Aligned to a cache line. Throws ErrorKind::kUnavailable if there is not enough.
   virtual Memory allocate(int64_t bytes) = 0;
 
   // What could be allocated now without swapping or being killed.

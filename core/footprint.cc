@@ -8,7 +8,6 @@
 namespace shardwright {
 namespace {
 
-constexpr int64_t kCacheLineBytes = 64;
 constexpr int kIdBytes = sizeof(int64_t);
 
 int64_t array_bytes(int64_t count, int64_t bytes_each) {

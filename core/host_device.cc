@@ -10,7 +10,6 @@
 namespace shardwright {
 namespace {
 
-constexpr int64_t kCacheLineBytes = 64;
 constexpr int64_t kPageBytes = 4096;
 constexpr int64_t kHugePageBytes = int64_t{2} << 20;
 

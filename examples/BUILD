@@ -27,7 +27,6 @@ sw_binary(
         "-U_FORTIFY_SOURCE",
     ],
     deps = [
-        "//formats",
         "//inference",
         "@libtorch",
     ],

@@ -4,9 +4,10 @@ sw_library(
     name = "formats",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
+    implementation_deps = ["@utfcpp"],
     visibility = ["//:inference_and_above"],
     deps = [
-        "//core",
+        "//core:internal",
         "@fmt",
         "@nlohmann_json",
         "@xxhash",

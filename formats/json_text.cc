@@ -1,7 +1,11 @@
 #include "shardwright/formats/json_text.h"
 
+#include <utf8.h>
+
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
+#include <iterator>
 
 #include "shardwright/core/error.h"
 
@@ -13,27 +17,61 @@ constexpr std::string_view kByteOrderMark = "\ufeff";
 
 bool is_continuation(char byte) { return (byte & 0xc0) == 0x80; }
 
-void append_utf8(uint32_t code, std::string& out) {
-  const int extra = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  const uint32_t lead = extra == 0 ? 0 : 0xff80U >> extra;
-  out += static_cast<char>(lead | code >> (6 * extra));
-  for (int i = extra - 1; i >= 0; --i) out += static_cast<char>(0x80 | (code >> (6 * i) & 0x3f));
+// Where the comment that starts at `begin` ends: `begin` if none starts there, and kNone if it is
+// never closed.
+template <typename Char>
+size_t end_of_comment(const std::basic_string<Char>& text, size_t begin) {
+  const Char next = text[begin + 1];
+  if (text[begin] == '#' || (text[begin] == '/' && next == '/')) {
+    return std::min(text.find_first_of({Char{'\r'}, Char{'\n'}}, begin), text.size());
+  }
+  if (text[begin] != '/' || next != '*') return begin;
+  const size_t close = text.find({Char{'*'}, Char{'/'}}, begin + 2);
+  return close == kNone ? kNone : close + 2;
 }
 
-std::string from_utf16(std::string_view text, bool big_endian, std::string_view origin) {
-  const auto unit = [&](size_t i) -> uint32_t {
-    return static_cast<uint8_t>(text[i + (big_endian ? 0 : 1)]) << 8 |
-           static_cast<uint8_t>(text[i + (big_endian ? 1 : 0)]);
-  };
-  std::string out;
-  for (size_t i = 0; i < text.size(); i += 2) {
-    if (i + 1 == text.size()) refuse("{}: its UTF-16 text ends within a character", origin);
-    uint32_t code = unit(i);
-    if (code >> 10 == 0x36 && i + 3 < text.size() && unit(i + 2) >> 10 == 0x37) {
-      i += 2;  // A surrogate pair. Half of one becomes invalid UTF-8, which the parser reports.
-      code = 0x10000 + ((code & 0x3ff) << 10 | (unit(i) & 0x3ff));
+// Returns where a comment starts that is never closed, or kNone.
+template <typename Char>
+size_t blank_comments_and_trailing_commas(std::basic_string<Char>& text) {
+  bool follows_value = false;  // Leaving out spaces and comments.
+  size_t comma = kNone;        // The offset of the last character, if it is a comma after a value.
+  for (size_t i = 0; i < text.size(); ++i) {
+    const Char c = text[i];
+    if (c == ' ' || c == '\t' || c == '\r' || c == '\n') continue;
+    if (const size_t end = end_of_comment(text, i); end > i) {
+      if (end == kNone) return i;
+      for (; i < end; ++i) {
+        if (text[i] != '\n' && text[i] != '\r') text[i] = ' ';
+      }
+      --i;
+      continue;
     }
-    append_utf8(code, out);
+    if ((c == ']' || c == '}') && comma != kNone) text[comma] = ' ';
+    comma = c == ',' && follows_value ? i : kNone;
+    follows_value = c != ',' && c != ':' && c != '[' && c != '{';
+    if (c != '"') continue;
+    for (++i; i < text.size() && text[i] != '"'; ++i) {
+      if (text[i] == '\\') ++i;
+    }
+  }
+  return kNone;
+}
+
+std::string from_utf16(std::string_view bytes, bool big_endian, std::string_view origin) {
+  if (bytes.size() % 2 != 0) refuse("{}: its UTF-16 text ends within a character", origin);
+  std::u16string units(bytes.size() / 2, u'\0');
+  std::memcpy(units.data(), bytes.data(), bytes.size());
+  if (big_endian) {
+    for (char16_t& unit : units) unit = __builtin_bswap16(unit);
+  }
+  units.erase(0, units.find_first_not_of(u'\ufeff'));
+  blank_comments_and_trailing_commas(units);  // A comment may hold half of a surrogate pair.
+  std::string out;
+  try {
+    utf8::utf16to8(units.begin(), units.end(), std::back_inserter(out));
+  } catch (const utf8::exception&) {
+    refuse("{}: {}: this is half of a UTF-16 character; save the file as UTF-8", origin,
+           line_and_column(out, out.size()));
   }
   return out;
 }
@@ -43,51 +81,9 @@ std::string to_utf8(std::string_view text, std::string_view origin) {
   const bool pair = text.size() >= 2;
   const bool big_endian = pair && (text.starts_with("\xfe\xff") || text[0] == 0);
   const bool little_endian = pair && (text.starts_with("\xff\xfe") || text[1] == 0);
-  std::string out =
-      big_endian || little_endian ? from_utf16(text, big_endian, origin) : std::string(text);
-  size_t marks = 0;
-  while (std::string_view(out).substr(marks).starts_with(kByteOrderMark)) {
-    marks += kByteOrderMark.size();
-  }
-  out.erase(0, marks);
-  return out;
-}
-
-// Where the comment that starts at `begin` ends, or `begin` if none starts there.
-size_t end_of_comment(std::string_view text, size_t begin, std::string_view origin) {
-  const std::string_view rest = text.substr(begin);
-  if (rest.starts_with("//") || rest.starts_with('#')) {
-    return std::min(text.find_first_of("\r\n", begin), text.size());
-  }
-  if (!rest.starts_with("/*")) return begin;
-  const size_t close = text.find("*/", begin + 2);
-  if (close == kNone) {
-    refuse("{}: {}: this comment is never closed", origin, line_and_column(text, begin));
-  }
-  return close + 2;
-}
-
-void blank_comments_and_trailing_commas(std::string& text, std::string_view origin) {
-  char previous = ',';   // The last character that is neither space nor comment.
-  size_t comma = kNone;  // Its offset, if it is a comma after a value.
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == ' ' || c == '\t' || c == '\r' || c == '\n') continue;
-    if (const size_t end = end_of_comment(text, i, origin); end > i) {
-      for (; i < end; ++i) {
-        if (text[i] != '\n' && text[i] != '\r') text[i] = ' ';
-      }
-      --i;
-      continue;
-    }
-    if ((c == ']' || c == '}') && comma != kNone) text[comma] = ' ';
-    comma = c == ',' && std::string_view(",:[{").find(previous) == kNone ? i : kNone;
-    previous = c;
-    if (c != '"') continue;
-    for (++i; i < text.size() && text[i] != '"'; ++i) {
-      if (text[i] == '\\') ++i;
-    }
-  }
+  if (big_endian || little_endian) return from_utf16(text, big_endian, origin);
+  while (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  return std::string(text);
 }
 
 }  // namespace
@@ -99,7 +95,9 @@ std::string standardize_json(std::string_view text, std::string_view origin) {
     refuse("{}: {}: found a NUL byte; JSON must be UTF-8 or UTF-16 text", origin,
            line_and_column(out, nul));
   }
-  blank_comments_and_trailing_commas(out, origin);
+  if (const size_t open = blank_comments_and_trailing_commas(out); open != kNone) {
+    refuse("{}: {}: this comment is never closed", origin, line_and_column(out, open));
+  }
   return out;
 }
 

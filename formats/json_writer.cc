@@ -1,6 +1,7 @@
 #include "shardwright/formats/json_writer.h"
 
-#include <bit>
+#include <utf8.h>
+
 #include <cmath>
 #include <utility>
 
@@ -9,25 +10,6 @@
 #include "shardwright/core/error.h"
 
 namespace shardwright {
-namespace {
-
-// The bytes of the UTF-8 character with which `text` starts, or 0 if that is ill-formed.
-size_t character_bytes(std::string_view text) {
-  const auto lead = static_cast<uint8_t>(text[0]);
-  const size_t bytes = std::countl_one(lead);
-  if (bytes == 0) return 1;
-  if (bytes == 1 || bytes > 4 || bytes > text.size()) return 0;
-  uint32_t code = lead & 0x7f >> bytes;
-  for (size_t i = 1; i < bytes; ++i) {
-    if ((text[i] & 0xc0) != 0x80) return 0;
-    code = code << 6 | (text[i] & 0x3f);
-  }
-  const uint32_t least = bytes == 2 ? 0x80 : bytes == 3 ? 0x800 : 0x10000;
-  const bool surrogate = code >= 0xd800 && code < 0xe000;
-  return code >= least && code <= 0x10ffff && !surrogate ? bytes : 0;
-}
-
-}  // namespace
 
 JsonWriter& JsonWriter::begin(char opener, JsonLayout layout) {
   literal({&opener, 1});
@@ -71,20 +53,23 @@ JsonWriter& JsonWriter::real(double number) {
 JsonWriter& JsonWriter::text(std::string_view characters) {
   literal("\"");
   while (!characters.empty()) {
-    const size_t bytes = character_bytes(characters);
-    const auto first = static_cast<uint8_t>(characters[0]);
-    const auto last = static_cast<uint8_t>(characters[bytes == 2 ? 1 : 0]);
-    if (bytes == 0) {
-      out_ += "\\ufffd";
-    } else if (first == '\n') {
-      out_ += "\\n";
-    } else if (first < 0x20 || first == 0x7f || (first == 0xc2 && last < 0xa0)) {
-      out_ += fmt::format("\\u{:04x}", last);  // No control character reaches a terminal.
-    } else {
-      if (first == '"' || first == '\\') out_ += '\\';
-      out_ += characters.substr(0, bytes);
+    const std::string_view valid = characters.substr(0, utf8::find_invalid(characters));
+    for (const auto* next = valid.begin(); next != valid.end();) {
+      const char32_t code = utf8::unchecked::next(next);
+      if (code == '\n') {
+        out_ += "\\n";
+      } else if (code < 0x20 || (code >= 0x7f && code < 0xa0)) {
+        // No control character reaches a terminal.
+        out_ += fmt::format("\\u{:04x}", static_cast<uint32_t>(code));
+      } else {
+        if (code == '"' || code == '\\') out_ += '\\';
+        utf8::append(code, out_);
+      }
     }
-    characters.remove_prefix(bytes == 0 ? 1 : bytes);
+    characters.remove_prefix(valid.size());
+    if (characters.empty()) break;
+    out_ += "\\ufffd";
+    characters.remove_prefix(1);
   }
   out_ += '"';
   return *this;

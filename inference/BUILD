@@ -1,14 +1,13 @@
-load("//tools:rules.bzl", "sw_library")
+load("//tools:rules.bzl", "sw_public_library")
 
 # All of Shardwright that needs no LibTorch.
-sw_library(
+sw_public_library(
     name = "inference",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
-    visibility = ["//visibility:public"],
     deps = [
-        "//comm",
-        "//core",
+        "//comm:internal",
+        "//core:internal",
         "//formats",
         "//planner",
         "//quant",

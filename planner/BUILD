@@ -9,7 +9,7 @@ sw_library(
         "//planner/report:__pkg__",
     ],
     deps = [
-        "//core",
+        "//core:internal",
         "@fmt",
     ],
 )

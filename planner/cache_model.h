@@ -8,12 +8,11 @@
 
 #include <cstdint>
 
+#include "shardwright/core/device.h"
 #include "shardwright/core/model.h"
 #include "shardwright/core/topology.h"
 
 namespace shardwright {
-
-inline constexpr int64_t kCacheLineBytes = 64;
 
 // The mean over a table's resident rows of `columns`, which start at a line. Rows of 68 bytes touch
 // 2 lines; rows of 40 bytes touch 1.5.

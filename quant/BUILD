@@ -14,7 +14,7 @@ sw_library(
         ":__subpackages__",
         "//:sharding_and_above",
     ],
-    deps = ["//core"],
+    deps = ["//core:internal"],
 )
 
 sw_library(
@@ -35,7 +35,7 @@ sw_library(
     ],
     deps = [
         ":rows",
-        "//core",
+        "//core:internal",
         "//quant/cpu",
     ],
 )

@@ -14,8 +14,8 @@ sw_library(
     ]),
     visibility = ["//:inference_and_above"],
     deps = [
-        "//comm",
-        "//core",
+        "//comm:internal",
+        "//core:internal",
         "//quant",
         "//quant:rows",
         "//quant/cpu",

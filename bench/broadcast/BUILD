@@ -5,5 +5,5 @@ sw_binary(
     srcs = ["broadcast.cc"],
     args = ["configs/ranking_request.json"],
     data = ["//configs:ranking_request.json"],
-    deps = ["//inference"],
+    deps = ["//inference:internal"],
 )

@@ -3,5 +3,5 @@ load("//tools:rules.bzl", "sw_binary")
 sw_binary(
     name = "changes",
     srcs = ["changes.cc"],
-    deps = ["//inference"],
+    deps = ["//inference:internal"],
 )

@@ -7,7 +7,7 @@ sw_library(
     hdrs = ["lookup_benchmark.h"],
     visibility = ["//tests/cuda:__pkg__"],
     deps = [
-        "//core",
+        "//core:internal",
         "//quant:rows",
         "//quant/cuda",
     ],

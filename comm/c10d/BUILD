@@ -1,8 +1,8 @@
 load("//tools:nvcc.bzl", "ONLY_WITH_CUDA", "with_cuda")
-load("//tools:rules.bzl", "sw_library")
+load("//tools:rules.bzl", "sw_library", "sw_public_library")
 
 # It only hands memory to LibTorch, so it is optimized lightly, to compile sooner.
-sw_library(
+sw_public_library(
     name = "c10d",
     srcs = [
         "adapter.cc",
@@ -18,11 +18,10 @@ sw_library(
         [":nccl"],
         otherwise = [":no_nccl"],
     ),
-    visibility = ["//visibility:public"],
     deps = [
         ":nccl_header",
-        "//comm",
-        "//core",
+        "//comm:internal",
+        "//core:internal",
         "//third_party/gloo:declarations",
         "@libtorch",
     ],
@@ -32,7 +31,7 @@ sw_library(
     name = "nccl_header",
     hdrs = ["nccl.h"],
     deps = [
-        "//comm",
+        "//comm:internal",
         "@libtorch",
     ],
 )

@@ -1,12 +1,11 @@
-load("//tools:rules.bzl", "sw_library")
+load("//tools:rules.bzl", "sw_public_library")
 
-sw_library(
+sw_public_library(
     name = "threads",
     srcs = ["thread_group.cc"],
     hdrs = ["thread_group.h"],
-    visibility = ["//visibility:public"],
     deps = [
-        "//comm",
-        "//core",
+        "//comm:internal",
+        "//core:internal",
     ],
 )

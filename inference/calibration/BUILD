@@ -7,7 +7,7 @@ sw_library(
     hdrs = glob(["*.h"]),
     visibility = ["//:leaves"],
     deps = [
-        "//core",
+        "//core:internal",
         "//planner",
         "//quant",
         "//sharding",

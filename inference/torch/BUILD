@@ -1,8 +1,8 @@
 load("//tools:nvcc.bzl", "ONLY_WITH_CUDA", "with_cuda")
-load("//tools:rules.bzl", "sw_library")
+load("//tools:rules.bzl", "sw_library", "sw_public_library")
 
 # The LibTorch face. It only hands memory to the engine, so it is optimized lightly, to compile sooner.
-sw_library(
+sw_public_library(
     name = "torch",
     srcs = glob(
         ["*.cc"],
@@ -17,12 +17,11 @@ sw_library(
         [":current_stream"],
         otherwise = [":no_current_stream"],
     ),
-    visibility = ["//visibility:public"],
     deps = [
         ":current_stream_header",
-        "//core",
+        "//core:internal",
         "//formats",
-        "//inference",
+        "//inference:internal",
         "//quant",
         "//sharding",
         "@libtorch",

@@ -1,13 +1,12 @@
-load("//tools:rules.bzl", "sw_library")
+load("//tools:rules.bzl", "sw_public_library")
 
-sw_library(
+sw_public_library(
     name = "report",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
     copts = ["-O1"],
-    visibility = ["//visibility:public"],
     deps = [
-        "//core",
+        "//core:internal",
         "//planner",
         "@fmt",
     ],

@@ -22,7 +22,7 @@ sw_library(
         "//quant:__pkg__",
     ],
     deps = [
-        "//core",
+        "//core:internal",
         "//quant:rows",
         "@highway",
     ],

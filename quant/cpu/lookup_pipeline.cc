@@ -7,8 +7,6 @@
 namespace shardwright {
 namespace {
 
-constexpr int64_t kCacheLineBytes = 64;
-
 // Tables above this size outgrow the TLB. A prefetch that misses it stalls the instructions behind
 // it, so in the kernel's long loop few page walks overlap. In a tight loop of its own many do. On
 // the grid of docs/performance.md, that saves about 12%; smaller tables gain nothing.

@@ -24,7 +24,6 @@ namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 using Widest = hn::CappedTag<float, 16>;
 using Quad = hn::FixedTag<float, 4>;
-constexpr int kCacheLineBytes = 64;
 
 template <class D>
 HWY_INLINE auto load_bytes(D /*d*/, const std::byte* at) {
@@ -96,7 +95,7 @@ HWY_INLINE void prefetch(const std::byte* base, int64_t offset) {
   // As an integer, since `base` may be anything.
   const uintptr_t start = reinterpret_cast<uintptr_t>(base) + offset;
   SHARDWRIGHT_UNROLL
-  for (int line = 0; line < kBytes + kCacheLineBytes - 4; line += kCacheLineBytes) {
+  for (int64_t line = 0; line < kBytes + kCacheLineBytes - 4; line += kCacheLineBytes) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     __builtin_prefetch(reinterpret_cast<const void*>(start + std::min(line, kBytes - 1)),
                        kForWriting);

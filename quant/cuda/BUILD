@@ -12,7 +12,7 @@ sw_library(
         "lookup_kernels.h",
         "operands.h",
     ],
-    deps = ["//core"],
+    deps = ["//core:internal"],
 )
 
 sw_library(
@@ -21,7 +21,7 @@ sw_library(
     hdrs = ["tuning.h"],
     deps = [
         ":interface",
-        "//core",
+        "//core:internal",
     ],
 )
 
@@ -36,7 +36,7 @@ sw_library(
     ],
     deps = [
         ":interface",
-        "//core",
+        "//core:internal",
         "//quant:rows",
     ],
 )
@@ -65,7 +65,7 @@ sw_library(
     deps = [
         ":interface",
         ":tuning",
-        "//core",
+        "//core:internal",
     ],
 )
 
@@ -75,7 +75,7 @@ sw_library(
     visibility = ["//visibility:private"],
     deps = [
         ":interface",
-        "//core",
+        "//core:internal",
     ],
 )
 
@@ -117,7 +117,7 @@ sw_library(
         ":interface",
         ":launch_header",
         ":tuning",
-        "//core",
+        "//core:internal",
         "@cuda//:runtime",
     ],
 )

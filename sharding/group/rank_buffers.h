@@ -17,7 +17,7 @@ class RankBuffers {
   template <typename SizeOf>
   void lay_out(size_t count, const SizeOf& size_of) {
     int64_t total = kRowOverreadBytes;  // The lookup kernel adds answers up.
-    for (size_t i = 0; i < count; ++i) total += round_up(size_of(i), kLineBytes);
+    for (size_t i = 0; i < count; ++i) total += round_up(size_of(i), kCacheLineBytes);
     if (total > capacity_) {
       capacity_ = 0;
       memory_.reset();
@@ -29,15 +29,13 @@ class RankBuffers {
     std::byte* next = memory_.get();
     for (size_t i = 0; i < count; ++i) {
       regions_[i] = {next, static_cast<size_t>(size_of(i))};
-      next += round_up(size_of(i), kLineBytes);
+      next += round_up(size_of(i), kCacheLineBytes);
     }
   }
 
   MutableBytes operator[](size_t i) const { return regions_[i]; }
 
  private:
-  static constexpr int64_t kLineBytes = 64;
-
   Memory memory_;
   int64_t capacity_ = 0;
   std::vector<MutableBytes> regions_;

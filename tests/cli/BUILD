@@ -21,7 +21,7 @@ sw_test(
     size = "large",
     tags = ["large"],
     deps = [
-        "//inference",
+        "//inference:internal",
         "//tests/support:checkpoint_edits",
         "//tests/support:command_line",
         "//tests/support:scratch_folder",

@@ -7,8 +7,8 @@ sw_test(
         "failure_test.cc",
     ],
     deps = [
-        "//comm",
-        "//comm/c10d",
+        "//comm:internal",
+        "//comm/c10d:internal",
         "//tests/support:errors",
         "//tests/support:mentions",
         "//tests/support:test_group",
@@ -19,8 +19,8 @@ sw_test(
 sw_test(
     name = "process_group_test",
     deps = [
-        "//comm/c10d",
-        "//inference/torch",
+        "//comm/c10d:internal",
+        "//inference/torch:internal",
         "//tests/support:errors",
         "//tests/support:mentions",
         "//tests/support:scratch_folder",

@@ -5,7 +5,7 @@ sw_test(
     size = "small",
     srcs = glob(["*.cc"]),
     deps = [
-        "//core",
+        "//core:internal",
         "//tests/support:errors",
         "//tests/support:mentions",
         "//tests/support:scratch_folder",

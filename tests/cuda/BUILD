@@ -39,7 +39,7 @@ sw_library(
         linkopts = sanitizer,
         deps = [
             ":graph_capture",
-            "//core",
+            "//core:internal",
             "//quant/cuda",
             "//quant/cuda:bodies",
         ],
@@ -60,7 +60,7 @@ sw_library(
     hdrs = ["via_host.h"],
     copts = _UNOPTIMIZED,
     deps = [
-        "//comm",
+        "//comm:internal",
         "//quant/cuda",
     ],
 )
@@ -71,7 +71,7 @@ sw_library(
     target_compatible_with = ONLY_WITH_CUDA,
     deps = [
         ":graph_capture",
-        "//core",
+        "//core:internal",
         "@cuda//:runtime",
     ],
     alwayslink = True,
@@ -88,7 +88,7 @@ sw_library(
     copts = ["-O1"],
     visibility = ["//:leaves"],
     deps = [
-        "//core",
+        "//core:internal",
         "//quant:rows",
         "//quant/cuda",
     ],
@@ -101,7 +101,7 @@ sw_library(
     hdrs = ["gpu_test.h"],
     copts = _UNOPTIMIZED,
     deps = [
-        "//inference",
+        "//inference:internal",
         "//quant/cuda",
         "//tests/support:expect_unsharded",
         "@googletest",
@@ -117,7 +117,7 @@ sw_library(
     copts = _UNOPTIMIZED,
     deps = [
         ":gpu_test",
-        "//comm",
+        "//comm:internal",
         "//tests/support:config_case",
         "//tests/support:errors",
         "//tests/support:mentions",
@@ -150,7 +150,7 @@ sw_library(
         ":via_host",
         "//bench/cuda:lookup_benchmark",
         "//cli:commands",
-        "//comm/threads",
+        "//comm/threads:internal",
         "//tests/support:config_case",
         "//tests/support:edited_weights",
         "//tests/support:errors",
@@ -202,7 +202,7 @@ sw_test(
     target_compatible_with = ONLY_WITH_CUDA,
     deps = [
         ":group_suites",
-        "//comm/c10d",
+        "//comm/c10d:internal",
         "//tests/support:test_group",
         "@libtorch",
     ],
@@ -215,7 +215,7 @@ sw_test(
     deps = [
         ":gpu_test",
         ":real_gpu",
-        "//inference/torch",
+        "//inference/torch:internal",
         "//tests/support:errors",
         "//tests/support:mentions",
         "@cuda//:libtorch",

@@ -12,7 +12,7 @@ sw_test(
     srcs = glob(["*.cc"]),
     data = [":version_1"],
     deps = [
-        "//core",
+        "//core:internal",
         "//formats",
         "//tests/support:checkpoint_edits",
         "//tests/support:errors",

@@ -6,7 +6,7 @@ sw_library(
     srcs = ["mutate.cc"],
     hdrs = ["mutate.h"],
     copts = ["-O1"],
-    deps = ["//core"],
+    deps = ["//core:internal"],
 )
 
 sw_test(
@@ -14,7 +14,7 @@ sw_test(
     data = ["//tests/formats:version_1"],
     deps = [
         ":mutate",
-        "//inference",
+        "//inference:internal",
         "//tests/support:expect_unsharded",
         "//tests/support:scratch_folder",
     ],

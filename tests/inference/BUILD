@@ -15,7 +15,7 @@ sw_library(
 sw_test(
     name = "calibration_test",
     deps = [
-        "//core",
+        "//core:internal",
         "//inference/calibration",
     ],
 )
@@ -30,8 +30,8 @@ sw_test(
     ],
     deps = [
         ":output_bytes",
-        "//comm/threads",
-        "//inference",
+        "//comm/threads:internal",
+        "//inference:internal",
         "//tests/support:batch_steps",
         "//tests/support:checkpoint_edits",
         "//tests/support:config_case",
@@ -48,7 +48,7 @@ sw_test(
     size = "large",
     tags = ["large"],
     deps = [
-        "//inference",
+        "//inference:internal",
         "//tests/support:expect_unsharded",
     ],
 )

@@ -4,9 +4,9 @@ sw_test(
     name = "torchrec_test",
     data = glob(["fixtures/**"]),
     deps = [
-        "//core",
+        "//core:internal",
         "//formats",
-        "//inference",
+        "//inference:internal",
         "//quant",
         "//sharding",
         "//tests/support:errors",

@@ -14,7 +14,7 @@ sw_library(
     ],
     copts = ["-O1"],
     deps = [
-        "//core",
+        "//core:internal",
         "//planner",
     ],
 )
@@ -37,9 +37,9 @@ sw_test(
     deps = [
         ":mentions_all",
         ":problems",
-        "//core",
+        "//core:internal",
         "//planner",
-        "//planner/report",
+        "//planner/report:internal",
         "//tests/support:errors",
     ],
 )
@@ -48,7 +48,7 @@ sw_test(
     name = "certificate_test",
     deps = [
         ":problems",
-        "//core",
+        "//core:internal",
         "//planner",
     ],
 )
@@ -61,7 +61,7 @@ sw_test(
         "//configs/topologies",
     ],
     deps = [
-        "//core",
+        "//core:internal",
         "//formats",
         "//planner",
     ],

@@ -5,7 +5,7 @@ sw_library(
     testonly = True,
     hdrs = ["small_model.h"],
     deps = [
-        "//inference",
+        "//inference:internal",
         "//tests/support:expect_unsharded",
         "//tests/support:test_group",
     ],
@@ -22,7 +22,7 @@ sw_test(
     ],
     deps = [
         ":small_model",
-        "//inference",
+        "//inference:internal",
         "//sharding",
         "//tests/support:config_case",
         "//tests/support:edited_weights",

@@ -3,7 +3,7 @@ load("//tools:rules.bzl", "sw_test")
 sw_test(
     name = "quant_test",
     deps = [
-        "//core",
+        "//core:internal",
         "//quant",
         "//quant:rows",
         "//quant/cpu",

@@ -8,7 +8,7 @@ sw_test(
         "serving_test.cc",
     ],
     deps = [
-        "//inference",
+        "//inference:internal",
         "//tests/support:errors",
         "//tests/support:mentions",
     ],
@@ -17,7 +17,7 @@ sw_test(
 sw_test(
     name = "changes_test",
     deps = [
-        "//inference",
+        "//inference:internal",
         "//tests/support:edited_weights",
         "//tests/support:errors",
         "//tests/support:expect_unsharded",
@@ -31,8 +31,8 @@ sw_test(
 sw_test(
     name = "soak_test",
     deps = [
-        "//comm/threads",
-        "//inference",
+        "//comm/threads:internal",
+        "//inference:internal",
         "//tests/support:edited_weights",
         "//tests/support:errors",
         "//tests/support:random_problem",

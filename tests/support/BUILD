@@ -8,7 +8,7 @@ package(
 sw_library(
     name = "errors",
     hdrs = ["errors.h"],
-    deps = ["//core"],
+    deps = ["//core:internal"],
 )
 
 sw_library(
@@ -23,7 +23,7 @@ sw_library(
     hdrs = ["batch_steps.h"],
     copts = ["-O1"],
     deps = [
-        "//core",
+        "//core:internal",
         "//formats",
         "@googletest",
     ],
@@ -42,8 +42,8 @@ sw_library(
     hdrs = ["edited_weights.h"],
     copts = ["-O1"],
     deps = [
-        "//core",
-        "//inference",
+        "//core:internal",
+        "//inference:internal",
         "//quant",
     ],
 )
@@ -54,7 +54,7 @@ sw_library(
     hdrs = ["expect_unsharded.h"],
     copts = ["-O1"],
     deps = [
-        "//core",
+        "//core:internal",
         "//quant",
         "//sharding",
         "@googletest",
@@ -67,7 +67,7 @@ sw_library(
     hdrs = ["random_problem.h"],
     copts = ["-O1"],
     deps = [
-        "//core",
+        "//core:internal",
         "//sharding",
     ],
 )
@@ -96,7 +96,7 @@ sw_library(
         ":batch_steps",
         ":expect_unsharded",
         ":mentions",
-        "//inference",
+        "//inference:internal",
         "@googletest",
     ],
 )
@@ -107,9 +107,9 @@ sw_library(
     hdrs = ["test_group.h"],
     copts = ["-O1"],
     deps = [
-        "//comm",
-        "//comm/c10d",
-        "//comm/threads",
+        "//comm:internal",
+        "//comm/c10d:internal",
+        "//comm/threads:internal",
         "@googletest",
     ],
 )

@@ -5,8 +5,8 @@ sw_library(
     testonly = True,
     hdrs = ["net.h"],
     deps = [
-        "//core",
-        "//inference/torch",
+        "//core:internal",
+        "//inference/torch:internal",
         "//tests/support:errors",
         "//tests/support:mentions",
         "@googletest",
@@ -23,8 +23,8 @@ sw_test(
     deps = [
         ":net",
         "//formats",
-        "//inference",
-        "//inference/torch",
+        "//inference:internal",
+        "//inference/torch:internal",
         "@libtorch",
     ],
 )

@@ -8,7 +8,7 @@ sw_binary(
     ]),
     linkopts = ["-ldl"],
     deps = [
-        "//inference",
+        "//inference:internal",
         "@cli11",
     ],
 )

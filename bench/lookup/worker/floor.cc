@@ -3,12 +3,11 @@
 #include <span>
 
 #include "bench/lookup/worker/bare_kernel.h"
+#include "shardwright/core/device.h"
 #include "shardwright/core/error.h"
 
 namespace shardwright::bench {
 namespace {
-
-constexpr int64_t kCacheLineBytes = 64;
 
 // A row touches at most kLines lines.
 template <int kLines>

@@ -27,7 +27,7 @@ sw_binary(
     target_compatible_with = ONLY_WITH_CUDA,
     deps = [
         "//cli:commands",
-        "//comm/c10d",
+        "//comm/c10d:internal",
         "//tests/cuda:rehearsal_gpu",
         "//tests/cuda:via_host",
     ],
