@@ -2,9 +2,11 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -47,6 +49,20 @@ def test_cmake_builds_the_example_without_libtorch(run, package, toolchain, tmp_
     run("cmake", "--build", tmp_path, "--target", "ranking")
     assert "movie 41" in run(tmp_path / "ranking", env={})
     assert not re.search(f"libtorch|{re.escape(str(toolchain))}", run("ldd", tmp_path / "ranking"))
+
+
+def test_only_the_public_headers_are_installed_and_each_compiles_alone(run, root, package, toolchain):
+    include = package / "include/shardwright"
+    installed = {str(path.relative_to(include)) for path in include.rglob("*.h") if "third_party" not in path.parts}
+    assert installed == set(runpy.run_path(root / "tools/public_headers.bzl")["PUBLIC_HEADERS"])
+    paths = [f"-I{package}/include", f"-I{include}/third_party", f"-idirafter{toolchain}/include"]
+    paths.append(f"-idirafter{toolchain}/include/torch/csrc/api/include")
+
+    def compile_alone(header):
+        run("c++", "-std=c++20", "-fsyntax-only", "-w", *paths, "-xc++", include / header)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(compile_alone, installed))
 
 
 def test_a_missing_libtorch_is_explained(run, package, tmp_path):

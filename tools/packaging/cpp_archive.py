@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import re
+import runpy
 import shutil
 import subprocess
 import tarfile
@@ -15,6 +16,7 @@ from tools.packaging.relocating import ENV, ROOT, anonymous, bazel, build_for_cu
 
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 CUDA = Path(os.environ["SHARDWRIGHT_CUDA"])
+PUBLIC_HEADERS = {Path(name) for name in runpy.run_path(str(ROOT / "tools/public_headers.bzl"))["PUBLIC_HEADERS"]}
 
 CORE = 'kind(cc_library, filter("^//", deps(//inference + //planner/report + //comm/threads)))'
 LIBRARIES = {
@@ -39,7 +41,7 @@ def files(attribute: str, targets: list[str]) -> list[Path]:
 
 
 def add_library(name: str, targets: list[str], prefix: Path, extra: list[Path]) -> None:
-    """One static library of the targets' objects and those of the `extra` libraries, and the targets' headers."""
+    """One static library of the targets' objects and those of the `extra` libraries."""
     union = " + ".join(targets)
     parts = [ROOT / file for file in bazel("cquery", "--output=files", union) if file.endswith(".a")] + extra
     (prefix / "lib").mkdir(exist_ok=True)
@@ -50,8 +52,23 @@ def add_library(name: str, targets: list[str], prefix: Path, extra: list[Path]) 
         ar = ENV / "bin/x86_64-conda-linux-gnu-ar"
         subprocess.run([ar, "-MD"], input="\n".join(script), text=True, cwd=scratch, check=True)
         shutil.copyfile(Path(scratch, "merged.a"), prefix / f"lib/lib{name}.a")
-    for header in files("hdrs", targets):
-        install(ROOT / header, prefix / "include/shardwright" / header.parent)
+
+
+def add_headers(headers: set[Path], folder: Path) -> None:
+    for header in headers:
+        install(ROOT / header, folder / "shardwright" / header.parent)
+
+
+def included_by(sources: list[Path]) -> set[Path]:
+    """The project's headers that the sources include, at any depth."""
+    found: set[Path] = set()
+    pending = list(sources)
+    while pending:
+        names = re.findall(r'^#include "shardwright/(.+)"', (ROOT / pending.pop()).read_text(), re.MULTILINE)
+        new = set(map(Path, names)) - found
+        found |= new
+        pending += new
+    return found
 
 
 def add_runtime(prefix: Path) -> None:
@@ -66,7 +83,10 @@ def add_runtime(prefix: Path) -> None:
 def add_torch_sources(targets: list[str], prefix: Path) -> None:
     """For any other LibTorch. A file that needs one for CUDA has a twin, no_<name>, for one without."""
     folder = prefix / "share/shardwright/torch"
-    for source in files("srcs", targets):
+    sources = files("srcs", targets)
+    add_headers(included_by(sources) - PUBLIC_HEADERS, folder / "include")
+    shutil.copytree(ROOT / "third_party/gloo/gloo", folder / "include/gloo")
+    for source in sources:
         if (twin := ROOT / source.with_name("no_" + source.name)).exists():
             install(twin, folder / "cpu")
         install(ROOT / source, folder / ("cpu" if source.name.startswith("no_") else "cuda" if twin.exists() else ""))
@@ -106,6 +126,7 @@ def main() -> None:
         )
         for name, group in targets.items():
             add_library(name, group, prefix, extra.get(name, []))
+        add_headers(PUBLIC_HEADERS, prefix / "include")
         add_torch_sources(targets["shardwright_torch"], prefix)
         add_runtime(prefix)
         add_cmake_config(prefix, has_cuda)
