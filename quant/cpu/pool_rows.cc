@@ -97,7 +97,7 @@ HWY_INLINE void prefetch(const std::byte* base, int64_t offset) {
   SHARDWRIGHT_UNROLL
   for (int64_t line = 0; line < kBytes + kCacheLineBytes - 4; line += kCacheLineBytes) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(reinterpret_cast<const void*>(start + std::min(line, kBytes - 1)),
+    __builtin_prefetch(reinterpret_cast<const void*>(start + std::min<int64_t>(line, kBytes - 1)),
                        kForWriting);
   }
 }
