@@ -15,7 +15,7 @@
 #include "shardwright/inference/random_batch.h"
 #include "shardwright/quant/cpu/instruction_sets.h"
 #include "shardwright/quant/cuda/gpu.h"
-#include "shardwright/sharding/device/gpu_ranks.h"
+#include "shardwright/sharding/store/gpu_ranks.h"
 
 namespace shardwright::cli {
 namespace {

@@ -63,11 +63,11 @@ void Ranks::together(std::string_view operation,
 
 void Ranks::look_up(const ShardedModel& model, const std::function<void()>& work) const {
   if (!in_group()) return work();
-  std::exception_ptr failure = complaint_of(work);
-  const std::exception_ptr stopping = complaint_of([&] { model.stop(); });
+  std::exception_ptr failure = error_of(work);
+  const std::exception_ptr stopping = error_of([&] { model.stop(); });
   if (!failure) failure = stopping;
   if (stopping) std::rethrow_exception(failure);
-  Round(*group.communicator, "finish").confer(Note{}, failure);
+  Round(*group.communicator, "finish").exchange_headers(HeaderPayload{}, failure);
 }
 
 std::vector<std::vector<int64_t>> Ranks::gather(const std::vector<int64_t>& own) const {

@@ -46,7 +46,7 @@ uint64_t mark(int from, int to, const Shape& shape) {
   return hash.fork(shape.rows).fork(shape.columns).bits();
 }
 
-// The note of a collective.
+// The payload of a collective.
 struct Offer {
   Shape piece;  // What the sender has for the receiver.
   int64_t source = 0;
@@ -58,8 +58,8 @@ struct Offer {
 
 // Runs `body`, and gives what it refuses the name of the operation.
 template <typename Body>
-std::exception_ptr complaint_in(std::string_view operation, const Body& body) {
-  return complaint_of([&] {
+std::exception_ptr error_in(std::string_view operation, const Body& body) {
+  return error_of([&] {
     try {
       body();
     } catch (const Error& error) {
@@ -82,7 +82,7 @@ void move_pieces(Communicator& group, std::string_view operation, int source,
   Round round(group, operation);
   Pieces pieces{std::vector<TensorView>(ranks), std::vector<MutableTensorView>(ranks)};
   std::optional<Packing> packing;
-  const std::exception_ptr complaint = complaint_in(operation, [&] {
+  const std::exception_ptr error = error_in(operation, [&] {
     if (source < 0 || source >= ranks) {
       refuse("the source is rank {}, but the ranks are 0 to {}", source, ranks - 1);
     }
@@ -95,15 +95,16 @@ void move_pieces(Communicator& group, std::string_view operation, int source,
     balance += mark(rank, peer, shape_of(pieces.send[peer])) -
                mark(peer, rank, shape_of(pieces.receive[peer]));
   }
-  std::vector<Note> notes(ranks);
+  std::vector<HeaderPayload> payloads(ranks);
   for (int peer = 0; peer < ranks; ++peer) {
-    notes[peer] = std::bit_cast<Note>(Offer{shape_of(pieces.send[peer]), source, balance});
+    payloads[peer] =
+        std::bit_cast<HeaderPayload>(Offer{shape_of(pieces.send[peer]), source, balance});
   }
-  notes = round.confer(notes, complaint);
+  payloads = round.exchange_headers(payloads, error);
 
   balance = 0;
   for (int peer = 0; peer < ranks; ++peer) {
-    const auto offer = std::bit_cast<Offer>(notes[peer]);
+    const auto offer = std::bit_cast<Offer>(payloads[peer]);
     if (offer.source != source) {
       refuse("{}: rank {} names rank {} as the source, but rank {} names rank {}", operation, rank,
              source, peer, offer.source);
@@ -111,15 +112,15 @@ void move_pieces(Communicator& group, std::string_view operation, int source,
     balance += offer.balance;
   }
   if (balance != 0) {
-    round.confer(Note{}, complaint_in(operation, [&] {
-                   for (int peer = 0; peer < ranks; ++peer) {
-                     const Shape sent = std::bit_cast<Offer>(notes[peer]).piece;
-                     const Shape expected = shape_of(pieces.receive[peer]);
-                     if (sent == expected) continue;
-                     refuse("rank {} sends {} to rank {}, which expects {}", peer, describe(sent),
-                            rank, describe(expected));
-                   }
-                 }));
+    round.exchange_headers(HeaderPayload{}, error_in(operation, [&] {
+                             for (int peer = 0; peer < ranks; ++peer) {
+                               const Shape sent = std::bit_cast<Offer>(payloads[peer]).piece;
+                               const Shape expected = shape_of(pieces.receive[peer]);
+                               if (sent == expected) continue;
+                               refuse("rank {} sends {} to rank {}, which expects {}", peer,
+                                      describe(sent), rank, describe(expected));
+                             }
+                           }));
   }
   round.exchange("data", packing->send(), packing->receive(), packing->device());
   packing->write_back();
@@ -168,19 +169,19 @@ Traffic Communicator::traffic() const {
 
 DeviceId Communicator::connect_gpu(std::optional<int> index) {
   Round round(*this, "connect_gpu");
-  round.confer(Note{}, complaint_of([&] {
-                 if (!backends_.cuda && backends_.make_cuda)
-                   backends_.cuda = backends_.make_cuda(index);
-                 const int own = backends_.cuda ? backends_.cuda->device().index : 0;
-                 backend_for({DeviceType::kCuda, index.value_or(own)});
-               }));
+  round.exchange_headers(HeaderPayload{}, error_of([&] {
+                           if (!backends_.cuda && backends_.make_cuda)
+                             backends_.cuda = backends_.make_cuda(index);
+                           const int own = backends_.cuda ? backends_.cuda->device().index : 0;
+                           backend_for({DeviceType::kCuda, index.value_or(own)});
+                         }));
   const DeviceId gpu = backends_.cuda->device();
   if (is_gpu_connected_) return gpu;
 
   const int ranks = world_size();
   Memory memory;
-  round.confer(Note{},
-               complaint_of([&] { memory = backends_.cuda->allocate(int64_t{2} * ranks); }));
+  round.exchange_headers(HeaderPayload{},
+                         error_of([&] { memory = backends_.cuda->allocate(int64_t{2} * ranks); }));
   std::vector<Bytes> send;
   std::vector<MutableBytes> receive;
   for (int peer = 0; peer < ranks; ++peer) {
@@ -245,15 +246,16 @@ void Communicator::all_gather(const TensorView& send, std::span<const MutableTen
 void Communicator::all_reduce(const MutableTensorView& values) {
   Round round(*this, "all_reduce");
   std::optional<Packing> packing;
-  const std::exception_ptr complaint = complaint_in("all_reduce", [&] {
+  const std::exception_ptr error = error_in("all_reduce", [&] {
     if (values.type == ScalarType::kUInt8) refuse("uint8 cannot be summed");
     packing.emplace(*this, std::span<const TensorView>(), std::span(&values, 1));
     packing->read_outputs();
   });
   const Shape own = shape_of(values);
-  const std::vector<Note> notes = round.confer(std::bit_cast<Note>(Offer{own}), complaint);
+  const std::vector<HeaderPayload> payloads =
+      round.exchange_headers(std::bit_cast<HeaderPayload>(Offer{own}), error);
   for (int peer = 0; peer < world_size(); ++peer) {
-    const Shape theirs = std::bit_cast<Offer>(notes[peer]).piece;
+    const Shape theirs = std::bit_cast<Offer>(payloads[peer]).piece;
     if (theirs == own) continue;
     refuse("all_reduce: rank {} has {}, but rank {} has {}", rank(), describe(own), peer,
            describe(theirs));
@@ -265,6 +267,6 @@ void Communicator::all_reduce(const MutableTensorView& values) {
   packing->write_back();
 }
 
-void Communicator::barrier() { Round(*this, "barrier").confer(Note{}); }
+void Communicator::barrier() { Round(*this, "barrier").exchange_headers(HeaderPayload{}); }
 
 }  // namespace shardwright

@@ -13,15 +13,15 @@ namespace {
 
 // Changes whenever a message between ranks does.
 constexpr int32_t kProtocol = 0x53570003;
-constexpr size_t kLongestComplaintBytes = 1 << 16;
+constexpr size_t kLongestErrorBytes = 1 << 16;
 
 struct Header {
   int32_t protocol = kProtocol;
-  ErrorKind complaint_kind = ErrorKind::kInternal;
-  int64_t complaint_bytes = 0;
+  ErrorKind error_kind = ErrorKind::kInternal;
+  int64_t error_bytes = 0;
   int64_t round = 0;
   std::array<char, 32> operation = {};
-  Note note = {};
+  HeaderPayload payload = {};
 };
 static_assert(std::has_unique_object_representations_v<Header> && sizeof(Header) == 120);
 
@@ -71,7 +71,7 @@ void Round::abandon(std::string_view step, std::string_view reason) {
 template <typename Call>
 void Round::attempt(std::string_view step, const Traffic& moved, const Call& call) {
   const Deadline deadline = Deadline::clock::now() + communicator_.timeout_;
-  if (const auto thrown = complaint_of([&] { call(deadline); })) {
+  if (const auto thrown = error_of([&] { call(deadline); })) {
     std::string reason = as_error(thrown).what();
     if (Deadline::clock::now() >= deadline) {
       reason += fmt::format(" (the timeout is {} s)",
@@ -111,24 +111,26 @@ void Round::all_reduce(std::string_view step, const MutableTensorView& contiguou
           [&](Deadline deadline) { transport.all_reduce(contiguous_vector, deadline); });
 }
 
-std::vector<Note> Round::confer(const Note& to_all, const std::exception_ptr& complaint) {
-  return confer(std::vector(communicator_.world_size(), to_all), complaint);
+std::vector<HeaderPayload> Round::exchange_headers(const HeaderPayload& to_all,
+                                                   const std::exception_ptr& error) {
+  return exchange_headers(std::vector(communicator_.world_size(), to_all), error);
 }
 
-std::vector<Note> Round::confer(std::span<const Note> notes, const std::exception_ptr& complaint) {
+std::vector<HeaderPayload> Round::exchange_headers(std::span<const HeaderPayload> payloads,
+                                                   const std::exception_ptr& error) {
   const int ranks = communicator_.world_size();
   Header own{.round = number_};
   operation_.copy(own.operation.data(), own.operation.size());
   std::string text;
-  if (complaint) {
-    const Error error = as_error(complaint);
-    text = *error.what() == '\0' ? "an error without a message" : error.what();
-    text.resize(std::min(text.size(), kLongestComplaintBytes));
-    own.complaint_kind = error.kind();
-    own.complaint_bytes = std::ssize(text);
+  if (error) {
+    const Error thrown = as_error(error);
+    text = *thrown.what() == '\0' ? "an error without a message" : thrown.what();
+    text.resize(std::min(text.size(), kLongestErrorBytes));
+    own.error_kind = thrown.kind();
+    own.error_bytes = std::ssize(text);
   }
   std::vector<Header> sent(ranks, own);
-  for (int peer = 0; peer < ranks; ++peer) sent[peer].note = notes[peer];
+  for (int peer = 0; peer < ranks; ++peer) sent[peer].payload = payloads[peer];
   std::vector<Header> heard(ranks);
   const std::vector<MutableBytes> sent_bytes = bytes_of_each(sent);
   exchange("header", std::vector<Bytes>(sent_bytes.begin(), sent_bytes.end()),
@@ -152,26 +154,27 @@ std::vector<Note> Round::confer(std::span<const Note> notes, const std::exceptio
         printable(std::string(name.begin(), std::ranges::find(name, '\0'))));
   }
 
-  const auto first = std::ranges::find_if(heard, [](const Header& h) { return h.complaint_bytes; });
+  const auto first = std::ranges::find_if(heard, [](const Header& h) { return h.error_bytes; });
   if (first != heard.end()) {
     const auto culprit = static_cast<int>(first - heard.begin());
-    std::string theirs(std::min<size_t>(first->complaint_bytes, kLongestComplaintBytes), '\0');
+    std::string theirs(std::min<size_t>(first->error_bytes, kLongestErrorBytes), '\0');
     std::vector<MutableBytes> receive(ranks);
     receive[culprit] = std::as_writable_bytes(std::span(theirs));
     const Bytes told = culprit == communicator_.rank() ? std::as_bytes(std::span(text)) : Bytes();
     exchange("error", std::vector(ranks, told), receive);
-    if (complaint) std::rethrow_exception(complaint);
-    fail(first->complaint_kind, "rank {}: {}", culprit, theirs);
+    if (error) std::rethrow_exception(error);
+    fail(first->error_kind, "rank {}: {}", culprit, theirs);
   }
 
-  std::vector<Note> answers(ranks);
-  std::ranges::transform(heard, answers.begin(), &Header::note);
+  std::vector<HeaderPayload> answers(ranks);
+  std::ranges::transform(heard, answers.begin(), &Header::payload);
   return answers;
 }
 
 std::vector<std::string> Round::gather_text(std::string_view own) {
   std::vector<std::string> texts;
-  for (const Note& note : confer(Note{std::ssize(own)})) texts.emplace_back(note[0], '\0');
+  for (const HeaderPayload& payload : exchange_headers(HeaderPayload{std::ssize(own)}))
+    texts.emplace_back(payload[0], '\0');
   std::vector<MutableBytes> receive;
   receive.reserve(texts.size());
   for (std::string& text : texts) receive.push_back(std::as_writable_bytes(std::span(text)));

@@ -1,8 +1,8 @@
 // One numbered operation of a group: a header from every rank to every rank, then any data steps
 // that the headers call for. The collectives and the engine's requests are all rounds.
 //
-// A round has the communicator to itself while it lives. Only confer() checks anything: the sizes
-// of the later steps must follow from what the headers said.
+// A round has the communicator to itself while it lives. Only exchange_headers() checks anything:
+// the sizes of the later steps must follow from what the headers said.
 
 #pragma once
 
@@ -20,18 +20,20 @@
 namespace shardwright {
 
 // The part of a header that belongs to the operation.
-using Note = std::array<int64_t, 8>;
+using HeaderPayload = std::array<int64_t, 8>;
 
 class Round {
  public:
   // Waits for its turn. `operation` must outlive it; ranks compare its first 32 characters.
   Round(Communicator& communicator, std::string_view operation);
 
-  // Sends notes[r] to rank r, and returns the note from each rank. Every rank throws instead, and
-  // the group stays usable, if they are in different operations or any has a `complaint`. Those
+  // Sends payloads[r] to rank r, and returns the payload from each rank. Every rank throws instead,
+  // and the group stays usable, if they are in different operations or any has an `error`. Those
   // that have one throw their own; the others throw the lowest such rank's.
-  std::vector<Note> confer(std::span<const Note> notes, const std::exception_ptr& complaint = {});
-  std::vector<Note> confer(const Note& to_all, const std::exception_ptr& complaint = {});
+  std::vector<HeaderPayload> exchange_headers(std::span<const HeaderPayload> payloads,
+                                              const std::exception_ptr& error = {});
+  std::vector<HeaderPayload> exchange_headers(const HeaderPayload& to_all,
+                                              const std::exception_ptr& error = {});
 
   // `step` names the data in errors.
   void exchange(std::string_view step, std::span<const Bytes> send,
@@ -58,7 +60,7 @@ class Round {
 
 // Runs `body`, and returns what it threw, if anything.
 template <typename Body>
-std::exception_ptr complaint_of(const Body& body) {
+std::exception_ptr error_of(const Body& body) {
   try {
     body();
     return nullptr;

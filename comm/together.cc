@@ -21,8 +21,10 @@ void together(Communicator& communicator, std::string_view operation,
     for (bool all = false; !all;) {
       const bool done =
           finished.wait_for(heartbeat_interval(communicator)) == std::future_status::ready;
-      const std::vector<Note> notes = round.confer(Note{done}, done ? finished.get() : nullptr);
-      all = std::ranges::all_of(notes, [](const Note& note) { return note[0] != 0; });
+      const std::vector<HeaderPayload> payloads =
+          round.exchange_headers(HeaderPayload{done}, done ? finished.get() : nullptr);
+      all = std::ranges::all_of(payloads,
+                                [](const HeaderPayload& payload) { return payload[0] != 0; });
     }
   });
   const GiveUpCheck check = [&] {
@@ -30,7 +32,7 @@ void together(Communicator& communicator, std::string_view operation,
       all_finished.get();
     }
   };
-  outcome.set_value(complaint_of([&] { work(check); }));
+  outcome.set_value(error_of([&] { work(check); }));
   all_finished.get();
 }
 

@@ -6,9 +6,9 @@
 #include <span>
 #include <utility>
 
-#include "shardwright/planner/dice.h"
 #include "shardwright/planner/proposer.h"
 #include "shardwright/planner/rank_bag.h"
+#include "shardwright/planner/search_rng.h"
 #include "shardwright/planner/transfer.h"
 
 namespace shardwright::planning {
@@ -79,7 +79,7 @@ class Annealer {
     for (int stage = 0; stage < kStagesPerRound; ++stage) {
       const double end = budget_.spent() + work / kStagesPerRound;
       while (budget_.spent() < end && !done()) {
-        dice_.chance(1.0 / (4 + problem_.world_size())) ? try_new_shape() : try_transfers();
+        rng_.chance(1.0 / (4 + problem_.world_size())) ? try_new_shape() : try_transfers();
       }
       temperature_ *= kCoolingPerStage;
       // Memory weighs just enough to keep the search near the edge of what fits.
@@ -98,7 +98,7 @@ class Annealer {
            (over > 0 ? memory_weight_ * (over + 0.01) : 0);
   }
 
-  double allowance() { return temperature_ * dice_.exponential(); }
+  double allowance() { return temperature_ * rng_.exponential(); }
 
   void retarget() {
     const bool chases_time = has_plan() && !problem_.sums_ranks;
@@ -145,8 +145,8 @@ class Annealer {
   }
 
   int pick_source() {
-    if (!strained_.ranks().empty() && dice_.chance(0.5)) return dice_.pick(strained_.ranks());
-    return static_cast<int>(dice_.below(problem_.ranks.size()));
+    if (!strained_.ranks().empty() && rng_.chance(0.5)) return rng_.pick(strained_.ranks());
+    return static_cast<int>(rng_.below(problem_.ranks.size()));
   }
 
   // A transfer, and perhaps more that each carry on from where the last one arrived.
@@ -163,7 +163,7 @@ class Annealer {
     for (size_t length = 0; length < kLongestChain; ++length) {
       const std::vector<Resident>& residents = layout_.residents(ranks[from]);
       if (residents.empty()) return;
-      const Resident& piece = dice_.pick(residents);
+      const Resident& piece = rng_.pick(residents);
       if (std::ranges::count(chain.begin(), chain.begin() + length, piece.item, &Transfer::item) >
           0)
         return;
@@ -211,15 +211,15 @@ class Annealer {
   // Takes an item out and puts it back anew. This is how spreads come and go.
   void try_new_shape() {
     const std::vector<Resident>& residents = layout_.residents(pick_source());
-    const int item = residents.empty() || dice_.chance(0.5)
-                         ? static_cast<int>(dice_.below(problem_.items.size()))
-                         : dice_.pick(residents).item;
+    const int item = residents.empty() || rng_.chance(0.5)
+                         ? static_cast<int>(rng_.below(problem_.items.size()))
+                         : rng_.pick(residents).item;
     budget_.spend(3 * kTransferCost + 8.0 * problem_.world_size());
     const double before = total_strain();
     scratch_ = layout_.assignments()[item];
     layout_.assign(item, {});
     const std::optional<Assignment> shape = proposer_.shape(
-        item, scratch_.cut, dice_.chance(0.5) || problem_.sums_ranks ? target_ms_ : best_.score_ms);
+        item, scratch_.cut, rng_.chance(0.5) || problem_.sums_ranks ? target_ms_ : best_.score_ms);
     if (shape) layout_.assign(item, *shape);
     if (!shape || total_strain() - before > allowance()) return layout_.assign(item, scratch_);
     note_change(item);
@@ -232,8 +232,8 @@ class Annealer {
   Solution best_;
   Aim aim_;
   Budget& budget_;
-  Dice dice_;
-  Proposer proposer_{layout_, dice_, budget_};
+  SearchRng rng_;
+  Proposer proposer_{layout_, rng_, budget_};
   Load per_unit_;  // Turns time and bytes into shares of an average rank.
 
   double ambition_ = 0;  // Where the target lies, from the best score (0) to the bound (1).

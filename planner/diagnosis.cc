@@ -58,7 +58,7 @@ std::string why_no_option(const Problem& problem, TableRef ref) {
 std::optional<Obstacle> item_without_option(const Problem& problem) {
   std::optional<Obstacle> obstacle;
   for (const Item& item : problem.items) {
-    if (!problem.menus[item.menu].empty()) continue;
+    if (!problem.spaces[item.space].empty()) continue;
     if (!obstacle) {
       obstacle = {Obstacle::Kind::kNoOption,
                   item_label(problem, item) +
@@ -96,28 +96,28 @@ struct Finest {
 };
 
 // No option's largest shard is smaller than this.
-Finest finest_option(const Problem& problem, const Menu& menu) {
+Finest finest_option(const Problem& problem, const SearchSpace& space) {
   Finest finest;
   const auto consider = [&](int64_t bytes, std::string how) {
     if (finest.how.empty() || bytes < finest.bytes) finest = {bytes, std::move(how)};
   };
-  const int64_t ranks = std::ssize(problem.rank_sets[menu.rank_set]);
-  if (menu.whole) consider(menu.whole->bytes, "whole");
-  if (menu.columns) {
-    const ColumnCuts& cuts = *menu.columns;
-    const int64_t dim = menu.table->embedding_dim;
+  const int64_t ranks = std::ssize(problem.rank_sets[space.rank_set]);
+  if (space.whole) consider(space.whole->bytes, "whole");
+  if (space.columns) {
+    const ColumnCuts& cuts = *space.columns;
+    const int64_t dim = space.table->embedding_dim;
     const int64_t shards = std::min(ranks, dim / cuts.least);
     int64_t width = ceil_div(dim, shards);
     while (width % cuts.step != 0 && width % cuts.step != dim % cuts.step) ++width;
     consider(cuts.cost(width).bytes, fmt::format("even as {} column shards", shards));
   }
-  if (menu.rows) {
-    consider(problem.piece_cost(menu, Cut::kRows, ceil_div(menu.table->rows(), ranks)).bytes,
-             fmt::format("even as {} row shards", std::min(ranks, menu.table->rows())));
+  if (space.rows) {
+    consider(problem.piece_cost(space, Cut::kRows, ceil_div(space.table->rows(), ranks)).bytes,
+             fmt::format("even as {} row shards", std::min(ranks, space.table->rows())));
   }
-  if (menu.spread) {
-    consider(menu.spread->runs.front().cost.bytes,
-             menu.spread->type == kRowWise ? "even as row shards" : "as a replica");
+  if (space.spread) {
+    consider(space.spread->runs.front().cost.bytes,
+             space.spread->type == kRowWise ? "even as row shards" : "as a replica");
   }
   return finest;
 }
@@ -144,9 +144,9 @@ std::optional<Obstacle> item_too_large(const Problem& problem) {
   Obstacle worst{Obstacle::Kind::kTooLarge};
   int64_t too_large = 0;
   for (const Item& item : problem.items) {
-    const Menu& menu = problem.menus[item.menu];
-    const Finest finest = finest_option(problem, menu);
-    const int64_t room = to_bytes(most_room[menu.rank_set]);
+    const SearchSpace& space = problem.spaces[item.space];
+    const Finest finest = finest_option(problem, space);
+    const int64_t room = to_bytes(most_room[space.rank_set]);
     if (finest.bytes <= room) continue;
     ++too_large;
     worst.tables.insert(worst.tables.end(), item.tables.begin(), item.tables.end());
@@ -165,17 +165,18 @@ std::optional<Obstacle> item_too_large(const Problem& problem) {
   return worst;
 }
 
-double least_bytes(const Menu& menu) {
-  if (menu.whole) {
+double least_bytes(const SearchSpace& space) {
+  if (space.whole) {
     // A replica needs no buffers, so on few ranks it can be the smaller.
-    if (!menu.spread || menu.spread->type != kReplicated)
-      return static_cast<double>(menu.whole->bytes);
+    if (!space.spread || space.spread->type != kReplicated)
+      return static_cast<double>(space.whole->bytes);
   }
   double spread_bytes = 0;
-  for (const Spread::Run& run : menu.spread->runs) {
+  for (const Spread::Run& run : space.spread->runs) {
     spread_bytes += static_cast<double>(run.cost.bytes) * (run.end - run.begin);
   }
-  return menu.whole ? std::min(spread_bytes, static_cast<double>(menu.whole->bytes)) : spread_bytes;
+  return space.whole ? std::min(spread_bytes, static_cast<double>(space.whole->bytes))
+                     : spread_bytes;
 }
 
 // Sums over the items that cannot leave the rank set.
@@ -191,11 +192,11 @@ Obstacle crowding(const Problem& problem, const std::vector<int>& ranks) {
   double largest_bytes = -1;
   const Item* largest = nullptr;
   for (const Item& item : problem.items) {
-    const Menu& menu = problem.menus[item.menu];
-    if (!is_inside[menu.rank_set]) continue;
-    needed += least_bytes(menu);
-    if (least_bytes(menu) <= largest_bytes) continue;
-    largest_bytes = least_bytes(menu);
+    const SearchSpace& space = problem.spaces[item.space];
+    if (!is_inside[space.rank_set]) continue;
+    needed += least_bytes(space);
+    if (least_bytes(space) <= largest_bytes) continue;
+    largest_bytes = least_bytes(space);
     largest = &item;
   }
   if (largest == nullptr) return {};

@@ -15,24 +15,24 @@ constexpr int kMostRanks = 16;
 constexpr int64_t kMostRowsListed = 16;
 constexpr double kTolerance = 1e-10;
 
-// No option of the menu takes less time or fewer bytes, in all.
-Load least_load(const Problem& problem, const Menu& menu) {
+// No option of the search space takes less time or fewer bytes, in all.
+Load least_load(const Problem& problem, const SearchSpace& space) {
   Load least{kInfinity, kInfinity};
   const auto consider = [&](Load load) {
     least = {std::min(least.ms, load.ms), std::min(least.bytes, load.bytes)};
   };
-  for (const int index : problem.rank_sets[menu.rank_set]) {
+  for (const int index : problem.rank_sets[space.rank_set]) {
     const Rank& rank = problem.ranks[index];
-    if (menu.whole) consider(rank.load(*menu.whole));
-    if (menu.columns) consider(rank.load(menu.columns->least_total));
-    if (menu.rows) {
-      const Load shard = rank.load(menu.rows->per_shard);
-      consider(shard + shard + rank.load(menu.rows->all_rows));
+    if (space.whole) consider(rank.load(*space.whole));
+    if (space.columns) consider(rank.load(space.columns->least_total));
+    if (space.rows) {
+      const Load shard = rank.load(space.rows->per_shard);
+      consider(shard + shard + rank.load(space.rows->all_rows));
     }
   }
-  if (menu.spread) {
+  if (space.spread) {
     Load total;
-    problem.for_each_shard(*menu.spread, [&](int, Load load) { total = total + load; });
+    problem.for_each_shard(*space.spread, [&](int, Load load) { total = total + load; });
     consider(total);
   }
   return least;
@@ -49,9 +49,9 @@ std::vector<int> interchangeable_ranks(const Problem& problem) {
       traits[rank].push_back(std::ranges::binary_search(problem.rank_sets[s], rank) ? 1 : 0);
     }
   }
-  for (const Menu& menu : problem.menus) {
-    if (!menu.spread) continue;
-    problem.for_each_shard(*menu.spread, [&](int rank, Load load) {
+  for (const SearchSpace& space : problem.spaces) {
+    if (!space.spread) continue;
+    problem.for_each_shard(*space.spread, [&](int rank, Load load) {
       traits[rank].insert(traits[rank].end(), {load.ms, load.bytes});
     });
   }
@@ -80,7 +80,7 @@ class ExhaustiveSearch {
       room_bytes_ += rank.room_bytes;
     }
     for (int item = 0; item < problem.item_count(); ++item) {
-      least_.push_back(least_load(problem, problem.menu_of(item)));
+      least_.push_back(least_load(problem, problem.space_of(item)));
     }
     const double ms_per_byte = best.score_ms < kInfinity ? most_total_ms() / room_bytes_ : 0;
     std::iota(order_.begin(), order_.end(), 0);
@@ -116,22 +116,23 @@ class ExhaustiveSearch {
   }
 
   bool is_tall(int item) const {
-    return trial_[item].cut == Cut::kRows && problem_.menu_of(item).table->rows() > kMostRowsListed;
+    return trial_[item].cut == Cut::kRows &&
+           problem_.space_of(item).table->rows() > kMostRowsListed;
   }
 
   void place_item(size_t depth) {
     if (is_hopeless(depth)) return;
     if (depth == order_.size()) return finish();
     const int item = order_[depth];
-    const Menu& menu = problem_.menu_of(item);
+    const SearchSpace& space = problem_.space_of(item);
     const auto try_cut = [&](Cut cut) {
       trial_[item].cut = cut;
-      place_pieces(depth, 0, extent(menu, cut));
+      place_pieces(depth, 0, extent(space, cut));
     };
-    if (menu.whole) try_cut(Cut::kWhole);
-    if (menu.spread) place_spread(depth);
-    if (menu.columns) try_cut(Cut::kColumns);
-    if (menu.rows) try_cut(Cut::kRows);
+    if (space.whole) try_cut(Cut::kWhole);
+    if (space.spread) place_spread(depth);
+    if (space.columns) try_cut(Cut::kColumns);
+    if (space.rows) try_cut(Cut::kRows);
   }
 
   void place_spread(size_t depth) {
@@ -139,7 +140,7 @@ class ExhaustiveSearch {
     const std::vector<Load> saved = loads_;
     const Load saved_used = used_;
     bool fits = true;
-    problem_.for_each_shard(*problem_.menu_of(item).spread, [&](int rank, Load load) {
+    problem_.for_each_shard(*problem_.space_of(item).spread, [&](int rank, Load load) {
       fits = fits && has_room(rank, load);
       loads_[rank] = loads_[rank] + load;
       used_ = used_ + load;
@@ -159,9 +160,9 @@ class ExhaustiveSearch {
   // Chooses the item's next piece, on a rank from position `first` of its rank set on.
   void place_pieces(size_t depth, size_t first, int64_t left) {
     const int item = order_[depth];
-    const Menu& menu = problem_.menu_of(item);
+    const SearchSpace& space = problem_.space_of(item);
     const Cut cut = trial_[item].cut;
-    const std::vector<int>& allowed = problem_.rank_sets[menu.rank_set];
+    const std::vector<int>& allowed = problem_.rank_sets[space.rank_set];
     for (size_t at = first; at < allowed.size() && !is_hopeless(depth + 1); ++at) {
       const int rank = allowed[at];
       budget_.spend(2.0 * static_cast<double>(at - first));
@@ -181,8 +182,8 @@ class ExhaustiveSearch {
       }
       if (may_end) with_piece(item, {rank, left}, [&] { place_item(depth + 1); });
       if (cut == Cut::kWhole || at + 1 == allowed.size()) continue;
-      const int64_t step = cut == Cut::kColumns ? menu.columns->step : 1;
-      const int64_t least = cut == Cut::kColumns ? menu.columns->least : 1;
+      const int64_t step = cut == Cut::kColumns ? space.columns->step : 1;
+      const int64_t least = cut == Cut::kColumns ? space.columns->least : 1;
       const auto try_sizes = [&](int64_t remainder) {
         for (int64_t size = remainder; size <= left - least; size += step) {
           if (size < least) continue;
@@ -199,7 +200,7 @@ class ExhaustiveSearch {
     const Cut cut = trial_[item].cut;
     budget_.spend(cut == Cut::kRows ? 25 : 10);
     const Load added = problem_.ranks[piece.rank].load(
-        problem_.piece_cost(problem_.menu_of(item), cut, piece.size));
+        problem_.piece_cost(problem_.space_of(item), cut, piece.size));
     if (!has_room(piece.rank, added)) return;
     const Load saved = loads_[piece.rank];
     const Load saved_used = used_;
@@ -215,16 +216,16 @@ class ExhaustiveSearch {
   // Counts the rows that are still to be poured against the totals.
   void place_after_tall(size_t depth) {
     const int item = order_[depth];
-    const Menu& menu = problem_.menu_of(item);
-    const ShardCost one_row = problem_.piece_cost(menu, Cut::kRows, 1);
+    const SearchSpace& space = problem_.space_of(item);
+    const ShardCost one_row = problem_.piece_cost(space, Cut::kRows, 1);
     const auto shards = static_cast<double>(trial_[item].pieces.size());
     Load rest{kInfinity,
-              static_cast<double>(menu.rows->all_rows.bytes) -
-                  shards * static_cast<double>(one_row.bytes - menu.rows->per_shard.bytes)};
+              static_cast<double>(space.rows->all_rows.bytes) -
+                  shards * static_cast<double>(one_row.bytes - space.rows->per_shard.bytes)};
     for (const Piece& piece : trial_[item].pieces) {
-      rest.ms = std::min(rest.ms, problem_.ranks[piece.rank].load(menu.rows->all_rows).ms);
+      rest.ms = std::min(rest.ms, problem_.ranks[piece.rank].load(space.rows->all_rows).ms);
     }
-    rest.ms *= 1 - shards / static_cast<double>(menu.table->rows());
+    rest.ms *= 1 - shards / static_cast<double>(space.table->rows());
     const Load saved_used = used_;
     used_ = used_ + rest;
     place_item(depth + 1);
@@ -240,7 +241,7 @@ class ExhaustiveSearch {
   bool pour(int item, std::vector<Load>& loads) {
     std::vector<Piece>& pieces = trial_[item].pieces;
     budget_.spend(300.0 * static_cast<double>(pieces.size()));
-    return fill_rows(problem_, problem_.menu_of(item), pieces, loads);
+    return fill_rows(problem_, problem_.space_of(item), pieces, loads);
   }
 
   // Pouring each tall table as if it were the only one gives a bound; pouring them in turn, a plan.

@@ -46,12 +46,12 @@ class GreedyPlacer {
   }
 
  private:
-  const Shape& shape_of(int item) const { return advice_.shapes[problem_.items[item].menu]; }
+  const Shape& shape_of(int item) const { return advice_.shapes[problem_.items[item].space]; }
 
   Load size_of(int item) const {
-    const Menu& menu = problem_.menu_of(item);
-    const Rank& rank = problem_.ranks[problem_.rank_sets[menu.rank_set].back()];
-    return rank.load(menu.whole ? *menu.whole : menu.spread->runs[0].cost);
+    const SearchSpace& space = problem_.space_of(item);
+    const Rank& rank = problem_.ranks[problem_.rank_sets[space.rank_set].back()];
+    return rank.load(space.whole ? *space.whole : space.spread->runs[0].cost);
   }
 
   // Items with no choice of ranks come first, and those with little choice next.
@@ -59,10 +59,10 @@ class GreedyPlacer {
     std::vector<std::tuple<bool, size_t, double, int>> keys;
     for (int item = 0; item < problem_.item_count(); ++item) {
       const Load size = size_of(item);
-      const Menu& menu = problem_.menu_of(item);
+      const SearchSpace& space = problem_.space_of(item);
       const bool goes_first = spreading_[item] == Spreading::kRequired ||
                               (spreading_[item] == Spreading::kAdvised && style_.spreads_first);
-      keys.emplace_back(!goes_first, problem_.rank_sets[menu.rank_set].size(),
+      keys.emplace_back(!goes_first, problem_.rank_sets[space.rank_set].size(),
                         -std::max(size.ms / unit_.ms, size.bytes / unit_.bytes), item);
     }
     std::ranges::sort(keys);
@@ -75,7 +75,7 @@ class GreedyPlacer {
   // The rank, apart from those taken, where the shard adds least to the sum of squared loads.
   std::optional<int> best_rank(int item, const ShardCost& cost, double limit_ms,
                                std::span<const Piece> taken) {
-    const std::vector<int>& allowed = problem_.rank_sets[problem_.menu_of(item).rank_set];
+    const std::vector<int>& allowed = problem_.rank_sets[problem_.space_of(item).rank_set];
     const double per_ms2 = 1 / (unit_.ms * unit_.ms);
     const double per_byte = memory_weight_ / unit_.bytes;
     const double per_price = 2 * style_.loyalty / unit_.ms;
@@ -108,8 +108,8 @@ class GreedyPlacer {
   }
 
   std::optional<Assignment> whole(int item, double limit_ms) {
-    const Menu& menu = problem_.menu_of(item);
-    const auto rank = menu.whole ? best_rank(item, *menu.whole, limit_ms, {}) : std::nullopt;
+    const SearchSpace& space = problem_.space_of(item);
+    const auto rank = space.whole ? best_rank(item, *space.whole, limit_ms, {}) : std::nullopt;
     if (!rank) return std::nullopt;
     return Assignment{Cut::kWhole, {{*rank, 1}}};
   }
@@ -138,7 +138,7 @@ class GreedyPlacer {
     if (shape.cut == Cut::kRows) return cut(item, Cut::kRows, limit_ms);
     Assignment assignment{Cut::kColumns};
     for (const int64_t width : shape.widths) {
-      const ShardCost& cost = problem_.menu_of(item).columns->cost(width);
+      const ShardCost& cost = problem_.space_of(item).columns->cost(width);
       const std::optional<int> rank = best_rank(item, cost, limit_ms, assignment.pieces);
       if (!rank) return std::nullopt;
       assignment.pieces.push_back({*rank, width});
@@ -177,9 +177,9 @@ class GreedyPlacer {
   }
 
   Assignment overfilling(int item) const {
-    const Menu& menu = problem_.menu_of(item);
-    if (!menu.whole) return {Cut::kSpread};
-    const int emptiest = std::ranges::max(problem_.rank_sets[menu.rank_set], {}, [&](int rank) {
+    const SearchSpace& space = problem_.space_of(item);
+    if (!space.whole) return {Cut::kSpread};
+    const int emptiest = std::ranges::max(problem_.rank_sets[space.rank_set], {}, [&](int rank) {
       return problem_.ranks[rank].room_bytes - layout_.load(rank).bytes;
     });
     return {Cut::kWhole, {{emptiest, 1}}};

@@ -29,9 +29,9 @@ const Resident* Layout::find(int item, int rank) const {
 }
 
 bool Layout::may_spread(int item) const {
-  const Menu& menu = problem_->menu_of(item);
-  if (!menu.spread || !menu.whole) return menu.spread.has_value();
-  return !menu.spread->only_rank_0_serves &&
+  const SearchSpace& space = problem_->space_of(item);
+  if (!space.spread || !space.whole) return space.spread.has_value();
+  return !space.spread->only_rank_0_serves &&
          spread_items_ * problem_->world_size() < kMostSpreadShards;
 }
 
@@ -50,7 +50,7 @@ void Layout::remove(int item) {
   const Assignment& old = assignments_[item];
   if (old.cut == Cut::kSpread) {
     --spread_items_;
-    problem_->for_each_shard(*problem_->menu_of(item).spread,
+    problem_->for_each_shard(*problem_->space_of(item).spread,
                              [&](int rank, Load load) { loads_[rank] = loads_[rank] - load; });
   }
   for (size_t p = 0; p < old.pieces.size(); ++p) {
@@ -68,7 +68,7 @@ void Layout::remove(int item) {
 
 void Layout::assign(int item, const Assignment& assignment) {
   remove(item);
-  const Menu& menu = problem_->menu_of(item);
+  const SearchSpace& space = problem_->space_of(item);
   Assignment& own = assignments_[item] = assignment;
   if (own.pieces.size() == 1) {
     own.cut = Cut::kWhole;
@@ -76,11 +76,11 @@ void Layout::assign(int item, const Assignment& assignment) {
   }
   if (own.cut == Cut::kSpread) {
     ++spread_items_;
-    problem_->for_each_shard(*menu.spread,
+    problem_->for_each_shard(*space.spread,
                              [&](int rank, Load load) { loads_[rank] = loads_[rank] + load; });
   }
   for (const auto [rank, size] : own.pieces) {
-    const Load load = problem_->ranks[rank].load(problem_->piece_cost(menu, own.cut, size));
+    const Load load = problem_->ranks[rank].load(problem_->piece_cost(space, own.cut, size));
     loads_[rank] = loads_[rank] + load;
     seats_[item].push_back(static_cast<int>(residents_[rank].size()));
     residents_[rank].push_back({item, size, load});

@@ -27,8 +27,8 @@ class LowerBound {
   // With kInfinity for that, they try to show that none fits.
   void tighten(double score_ms, Budget& budget);
 
-  // What each menu buys within a target, at the prices behind the bound with memory made dearer by
-  // a factor.
+  // What each search space buys within a target, at the prices behind the bound with memory made
+  // dearer by a factor.
   Advice advise(double target_ms, double memory_price_scale, Budget& budget) const;
 
  private:

@@ -22,8 +22,8 @@ using planning::Problem;
 
 std::string describe_options(const Problem& problem, const PlannerOptions& options) {
   int64_t coarsest_step = 1;
-  for (const planning::Menu& menu : problem.menus) {
-    if (menu.columns) coarsest_step = std::max(coarsest_step, menu.columns->step);
+  for (const planning::SearchSpace& space : problem.spaces) {
+    if (space.columns) coarsest_step = std::max(coarsest_step, space.columns->step);
   }
   const bool colocates = std::ranges::any_of(problem.tables, [](TableRef table) {
     return table.config->constraints.colocate.has_value();

@@ -20,8 +20,8 @@ constexpr int64_t kMostWidthsPerTable = 256;
 constexpr int64_t kFewestWidthsPerTable = 4;
 constexpr int64_t kMostWidthsInAll = int64_t{1} << 20;
 
-// All that a menu depends on but the ranks, so that alike tables can share one.
-auto menu_key(const TableConfig& table) {
+// All that a search space depends on but the ranks, so that alike tables can share one.
+auto space_key(const TableConfig& table) {
   const auto allows = [&](ShardingType type) { return table.constraints.allows(type); };
   using enum ShardingType;
   return std::tuple_cat(
@@ -33,9 +33,9 @@ auto menu_key(const TableConfig& table) {
 }
 
 struct MenuOrder {
-  bool operator()(const Menu& a, const Menu& b) const {
+  bool operator()(const SearchSpace& a, const SearchSpace& b) const {
     if (a.rank_set != b.rank_set) return a.rank_set < b.rank_set;
-    return menu_key(*a.table) < menu_key(*b.table);
+    return space_key(*a.table) < space_key(*b.table);
   }
 };
 
@@ -68,7 +68,7 @@ std::vector<Rank> make_ranks(const Problem& problem, const Model& model, const T
   return ranks;
 }
 
-// Turns tables into items, sharing menus and rank sets between them.
+// Turns tables into items, sharing search spaces and rank sets between them.
 class ItemMaker {
  public:
   explicit ItemMaker(Problem& problem) : problem_(problem) {
@@ -79,24 +79,24 @@ class ItemMaker {
 
   void run() {
     std::map<std::string_view, std::vector<size_t>> groups;
-    std::map<Menu, int, MenuOrder> known;
+    std::map<SearchSpace, int, MenuOrder> known;
     for (size_t t = 0; t < problem_.tables.size(); ++t) {
       const TableConfig& table = *problem_.tables[t].config;
       if (table.constraints.colocate) {
         groups[*table.constraints.colocate].push_back(t);
       } else if (problem_.pinned[t].shards.empty()) {
-        const Menu blank{.table = &table, .rank_set = restrict(0, table.constraints.ranks)};
-        const auto [found, is_new] = known.try_emplace(blank, problem_.menus.size());
-        if (is_new) problem_.menus.push_back(blank);
+        const SearchSpace blank{.table = &table, .rank_set = restrict(0, table.constraints.ranks)};
+        const auto [found, is_new] = known.try_emplace(blank, problem_.spaces.size());
+        if (is_new) problem_.spaces.push_back(blank);
         problem_.items.push_back({found->second, {t}});
       }
     }
     problem_.rules.most_widths =
         std::clamp(kMostWidthsInAll / std::max<int64_t>(std::ssize(known), 1),
                    kFewestWidthsPerTable, kMostWidthsPerTable);
-    for (Menu& menu : problem_.menus) {
-      menu = make_menu(*menu.table, menu.rank_set, problem_.rank_sets[menu.rank_set],
-                       problem_.rules, *problem_.costs);
+    for (SearchSpace& space : problem_.spaces) {
+      space = make_search_space(*space.table, space.rank_set, problem_.rank_sets[space.rank_set],
+                                problem_.rules, *problem_.costs);
     }
     for (const auto& [name, members] : groups) add_group(members);
   }
@@ -117,25 +117,25 @@ class ItemMaker {
   }
 
   void add_group(const std::vector<size_t>& members) {
-    Item item{static_cast<int>(problem_.menus.size())};
-    Menu menu{.whole = ShardCost{}};
+    Item item{static_cast<int>(problem_.spaces.size())};
+    SearchSpace space{.whole = ShardCost{}};
     bool can_lie_whole = true;
     for (const size_t t : members) {
       const TableConfig& table = *problem_.tables[t].config;
-      menu.rank_set = restrict(menu.rank_set, table.constraints.ranks);
+      space.rank_set = restrict(space.rank_set, table.constraints.ranks);
       for (const Shard& shard : problem_.pinned[t].shards) {
-        if (shard.rows > 0) menu.rank_set = restrict(menu.rank_set, std::vector{shard.rank});
+        if (shard.rows > 0) space.rank_set = restrict(space.rank_set, std::vector{shard.rank});
       }
       if (!problem_.pinned[t].shards.empty()) continue;
       item.tables.push_back(t);
-      menu.table = &table;
+      space.table = &table;
       const std::optional<ShardingType> type = whole_type(table, problem_.rules);
       can_lie_whole = can_lie_whole && type;
-      if (type) *menu.whole += whole_cost(table, *type, *problem_.costs);
+      if (type) *space.whole += whole_cost(table, *type, *problem_.costs);
     }
     if (item.tables.empty()) return;
-    if (!can_lie_whole || problem_.rank_sets[menu.rank_set].empty()) menu.whole.reset();
-    problem_.menus.push_back(std::move(menu));
+    if (!can_lie_whole || problem_.rank_sets[space.rank_set].empty()) space.whole.reset();
+    problem_.spaces.push_back(std::move(space));
     problem_.items.push_back(std::move(item));
   }
 
@@ -143,10 +143,10 @@ class ItemMaker {
   std::map<std::vector<int>, int> sets_;
 };
 
-TablePlacement place_table(const Problem& problem, const TableConfig& table, const Menu& menu,
-                           Assignment assignment) {
+TablePlacement place_table(const Problem& problem, const TableConfig& table,
+                           const SearchSpace& space, Assignment assignment) {
   if (assignment.cut == Cut::kSpread) {
-    const Spread& spread = *menu.spread;
+    const Spread& spread = *space.spread;
     return {spread.type, even_shards(table, spread.type, problem.rank_sets[spread.rank_set])};
   }
   Block block{.rows = table.rows(), .columns = table.embedding_dim};
@@ -166,20 +166,20 @@ TablePlacement place_table(const Problem& problem, const TableConfig& table, con
 
 }  // namespace
 
-ShardCost Problem::piece_cost(const Menu& menu, Cut cut, int64_t size) const {
+ShardCost Problem::piece_cost(const SearchSpace& space, Cut cut, int64_t size) const {
   if (size == 0) return {};
-  if (size == extent(menu, cut)) return *menu.whole;
-  if (cut == Cut::kColumns) return menu.columns->cost(size);
-  return costs->shard_cost(*menu.table, ShardingType::kRowWise,
-                           {.rows = size, .columns = menu.table->embedding_dim});
+  if (size == extent(space, cut)) return *space.whole;
+  if (cut == Cut::kColumns) return space.columns->cost(size);
+  return costs->shard_cost(*space.table, ShardingType::kRowWise,
+                           {.rows = size, .columns = space.table->embedding_dim});
 }
 
-int64_t Problem::most_rows(const Menu& menu, double bytes) const {
+int64_t Problem::most_rows(const SearchSpace& space, double bytes) const {
   const auto fits = [&](int64_t rows) {
-    return static_cast<double>(piece_cost(menu, Cut::kRows, rows).bytes) <= bytes;
+    return static_cast<double>(piece_cost(space, Cut::kRows, rows).bytes) <= bytes;
   };
   int64_t low = 0;
-  int64_t high = menu.table->rows() - 1;
+  int64_t high = space.table->rows() - 1;
   if (fits(high)) return high;
   while (high - low > 1) {
     const int64_t middle = std::midpoint(low, high);
@@ -211,7 +211,7 @@ Placement to_placement(const Problem& problem, const Solution& solution) {
   Placement placement = problem.pinned;
   for (int item = 0; item < problem.item_count(); ++item) {
     for (const size_t t : problem.items[item].tables) {
-      placement[t] = place_table(problem, *problem.tables[t].config, problem.menu_of(item),
+      placement[t] = place_table(problem, *problem.tables[t].config, problem.space_of(item),
                                  solution.items[item]);
     }
   }

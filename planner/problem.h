@@ -1,5 +1,5 @@
 // The planning problem as the solvers see it, and a solution to it. Names, constraints and pins are
-// gone: there are items with menus, and ranks with room.
+// gone: there are items with search spaces, and ranks with room.
 //
 // Bytes are doubles from here on, which is exact up to 8 PiB. The validator has the last word.
 
@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "shardwright/planner/cost_model.h"
-#include "shardwright/planner/menu.h"
+#include "shardwright/planner/search_space.h"
 
 namespace shardwright::planning {
 
@@ -40,7 +40,7 @@ struct Rank {
 
 // A table, or a colocate group, that is still to be placed.
 struct Item {
-  int menu = 0;
+  int space = 0;
   std::vector<size_t> tables;  // Table indices.
 };
 
@@ -66,26 +66,26 @@ struct Solution {
 struct Problem {
   std::vector<TableRef> tables;
   std::unique_ptr<CostModel> costs;
-  MenuRules rules;
+  SearchRules rules;
   Placement pinned;  // No shards for a table that is free.
 
   bool sums_ranks = false;  // The score is the sum of the ranks' times, not the longest.
   std::vector<Rank> ranks;
   std::vector<std::vector<int>> rank_sets;  // Each ascending. Set 0 is every rank.
-  std::vector<Menu> menus;
+  std::vector<SearchSpace> spaces;
   std::vector<Item> items;
 
   int world_size() const { return static_cast<int>(ranks.size()); }
   int item_count() const { return static_cast<int>(items.size()); }
-  const Menu& menu_of(int item) const { return menus[items[item].menu]; }
+  const SearchSpace& space_of(int item) const { return spaces[items[item].space]; }
   double combine(double score_ms, double rank_ms) const {
     return sums_ranks ? score_ms + rank_ms : std::max(score_ms, rank_ms);
   }
 
   // A piece that spans the table costs the same as the whole.
-  ShardCost piece_cost(const Menu& menu, Cut cut, int64_t size) const;
+  ShardCost piece_cost(const SearchSpace& space, Cut cut, int64_t size) const;
   // The tallest row shard, short of the whole table, within these bytes.
-  int64_t most_rows(const Menu& menu, double bytes) const;
+  int64_t most_rows(const SearchSpace& space, double bytes) const;
 
   // Calls visit(rank, load) for each shard of the spread.
   template <typename Visit>
@@ -100,9 +100,9 @@ struct Problem {
 };
 
 // What the sizes of an item's pieces add up to.
-inline int64_t extent(const Menu& menu, Cut cut) {
-  if (cut == Cut::kColumns) return menu.table->embedding_dim;
-  return cut == Cut::kRows ? menu.table->rows() : 1;
+inline int64_t extent(const SearchSpace& space, Cut cut) {
+  if (cut == Cut::kColumns) return space.table->embedding_dim;
+  return cut == Cut::kRows ? space.table->rows() : 1;
 }
 
 // Throws if the pinned plan is invalid for any reason but memory.

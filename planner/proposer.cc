@@ -7,22 +7,22 @@
 namespace shardwright::planning {
 
 int Proposer::destination(int item, std::optional<int> favourite) {
-  const int rank_set = problem_.menu_of(item).rank_set;
+  const int rank_set = problem_.space_of(item).rank_set;
   const std::vector<int>& allowed = problem_.rank_sets[rank_set];
-  if (favourite && dice_.chance(0.7) &&
+  if (favourite && rng_.chance(0.7) &&
       (rank_set == 0 || std::ranges::binary_search(allowed, *favourite))) {
     return *favourite;
   }
   const std::vector<Piece>& pieces = layout_.assignments()[item].pieces;
-  if (pieces.size() > 1 && dice_.chance(0.5)) return dice_.pick(pieces).rank;
-  const int first = dice_.pick(allowed);
-  const int second = dice_.pick(allowed);
-  return layout_.load(first).ms <= layout_.load(second).ms || dice_.chance(0.3) ? first : second;
+  if (pieces.size() > 1 && rng_.chance(0.5)) return rng_.pick(pieces).rank;
+  const int first = rng_.pick(allowed);
+  const int second = rng_.pick(allowed);
+  return layout_.load(first).ms <= layout_.load(second).ms || rng_.chance(0.3) ? first : second;
 }
 
-Cut Proposer::any_cut(const Menu& menu) {
-  if (menu.columns && (!menu.rows || dice_.chance(0.5))) return Cut::kColumns;
-  return menu.rows ? Cut::kRows : Cut::kWhole;
+Cut Proposer::any_cut(const SearchSpace& space) {
+  if (space.columns && (!space.rows || rng_.chance(0.5))) return Cut::kColumns;
+  return space.rows ? Cut::kRows : Cut::kWhole;
 }
 
 Transfer Proposer::transfer(const Resident& piece, LoadedRank from, LoadedRank to,
@@ -35,25 +35,25 @@ Transfer Proposer::transfer(const Resident& piece, LoadedRank from, LoadedRank t
   };
   TransferRequest request{from.rank, to.rank, layout_.assignments()[piece.item].cut};
   const bool is_whole = request.cut == Cut::kWhole;
-  if (dice_.chance(is_whole ? 0.3 : 0.6)) {
-    if (is_whole) request.cut = any_cut(problem_.menu_of(piece.item));
-    const double way = dice_.unit();
+  if (rng_.chance(is_whole ? 0.3 : 0.6)) {
+    if (is_whole) request.cut = any_cut(problem_.space_of(piece.item));
+    const double way = rng_.unit();
     request.share = way < 0.35  ? excess(from)
                     : way < 0.7 ? -excess(to)
                     : way < 0.8 ? 0.5
-                                : dice_.unit();
+                                : rng_.unit();
   }
   budget_.spend(request.cut == Cut::kRows ? 2 * kTransferCost : kTransferCost);
   return price_transfer(layout_, piece, request);
 }
 
 std::optional<Assignment> Proposer::shape(int item, Cut old_cut, double limit_ms) {
-  const Menu& menu = problem_.menu_of(item);
-  if (old_cut != Cut::kSpread && layout_.may_spread(item) && dice_.chance(0.5)) {
+  const SearchSpace& space = problem_.space_of(item);
+  if (old_cut != Cut::kSpread && layout_.may_spread(item) && rng_.chance(0.5)) {
     return Assignment{Cut::kSpread};
   }
-  if (!menu.whole) return std::nullopt;
-  if (const Cut cut = any_cut(menu); cut != Cut::kWhole) {
+  if (!space.whole) return std::nullopt;
+  if (const Cut cut = any_cut(space); cut != Cut::kWhole) {
     if (auto fitted = cut_to_fit(layout_, item, cut, {limit_ms}, budget_)) return fitted;
   }
   return Assignment{Cut::kWhole, {{destination(item), 1}}};

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "shardwright/planner/budget.h"
-#include "shardwright/planner/dice.h"
+#include "shardwright/planner/search_rng.h"
 #include "shardwright/planner/transfer.h"
 
 namespace shardwright::planning {
@@ -21,8 +21,8 @@ struct LoadedRank {
 // Refers to its arguments.
 class Proposer {
  public:
-  Proposer(const Layout& layout, Dice& dice, Budget& budget)
-      : problem_(layout.problem()), layout_(layout), dice_(dice), budget_(budget) {}
+  Proposer(const Layout& layout, SearchRng& rng, Budget& budget)
+      : problem_(layout.problem()), layout_(layout), rng_(rng), budget_(budget) {}
 
   // A rank that the item may use: mostly `favourite`, if there is one; else one that has a piece of
   // it already, or a lightly loaded one.
@@ -35,11 +35,11 @@ class Proposer {
   std::optional<Assignment> shape(int item, Cut old_cut, double limit_ms);
 
  private:
-  Cut any_cut(const Menu& menu);
+  Cut any_cut(const SearchSpace& space);
 
   const Problem& problem_;
   const Layout& layout_;
-  Dice& dice_;
+  SearchRng& rng_;
   Budget& budget_;
 };
 

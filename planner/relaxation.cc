@@ -35,7 +35,7 @@ Load least_shard(const Spread& spread, const RankGroup& group) {
 
 }  // namespace
 
-// Finds the cheapest option of one menu after another.
+// Finds the cheapest option of one search space after another.
 class Relaxation::Shopper {
  public:
   Shopper(const Relaxation& relaxation, const Market& market, Budget& budget)
@@ -47,28 +47,28 @@ class Relaxation::Shopper {
         limit_ms_(problem_.sums_ranks ? kInfinity : market.target_ms * kLenience) {}
 
   // False if no option fits.
-  bool shop(size_t menu_index) {
-    const Menu& menu = problem_.menus[menu_index];
-    shop_without_spread(menu_index, false);
-    if (menu.spread) consider_spread(*menu.spread, market_.must_spread[menu_index]);
-    shape_.must_spread = market_.must_spread[menu_index];
+  bool shop(size_t space_index) {
+    const SearchSpace& space = problem_.spaces[space_index];
+    shop_without_spread(space_index, false);
+    if (space.spread) consider_spread(*space.spread, market_.must_spread[space_index]);
+    shape_.must_spread = market_.must_spread[space_index];
     return best_price_ < kInfinity;
   }
 
-  bool shop_without_spread(size_t menu_index, bool any_will_do) {
-    const Menu& menu = problem_.menus[menu_index];
-    groups_ = &classes_.by_set[menu.rank_set];
+  bool shop_without_spread(size_t space_index, bool any_will_do) {
+    const SearchSpace& space = problem_.spaces[space_index];
+    groups_ = &classes_.by_set[space.rank_set];
     best_price_ = kInfinity;
     budget_.spend(15.0 * static_cast<double>(groups_->size()));
-    if (market_.must_spread[menu_index]) return false;
-    if (menu.whole) {
-      const Offer offer = best_offer(*menu.whole);
-      consider(Cut::kWhole, offer.price, {{offer.group, *menu.whole}});
+    if (market_.must_spread[space_index]) return false;
+    if (space.whole) {
+      const Offer offer = best_offer(*space.whole);
+      consider(Cut::kWhole, offer.price, {{offer.group, *space.whole}});
     }
-    if (menu.rows) consider_rows(menu, relaxation_.most_rows_[menu_index]);
+    if (space.rows) consider_rows(space, relaxation_.most_rows_[space_index]);
     if (any_will_do && best_price_ < kInfinity) return true;
-    if (menu.columns && least_price(*menu.columns) < best_price_) {
-      consider_columns(*menu.columns, menu.table->embedding_dim);
+    if (space.columns && least_price(*space.columns) < best_price_) {
+      consider_columns(*space.columns, space.table->embedding_dim);
     }
     return best_price_ < kInfinity;
   }
@@ -175,9 +175,9 @@ class Relaxation::Shopper {
   }
 
   // Pays for the fewest shards that could hold the rows, and for the rows, each where cheapest.
-  void consider_rows(const Menu& menu, const std::vector<int64_t>& most_rows) {
-    const RowCuts& cuts = *menu.rows;
-    const auto rows = static_cast<double>(menu.table->rows());
+  void consider_rows(const SearchSpace& space, const std::vector<int64_t>& most_rows) {
+    const RowCuts& cuts = *space.rows;
+    const auto rows = static_cast<double>(space.table->rows());
     Offer shard;
     Offer contents;
     double tallest = 0;
@@ -262,14 +262,14 @@ class Relaxation::Shopper {
 Relaxation::Relaxation(const Problem& problem, RankClasses classes)
     : problem_(problem),
       classes_(std::move(classes)),
-      items_per_menu_(problem.menus.size()),
-      most_rows_(problem.menus.size()) {
-  for (const Item& item : problem.items) ++items_per_menu_[item.menu];
-  for (size_t m = 0; m < problem.menus.size(); ++m) {
-    const Menu& menu = problem.menus[m];
-    if (!menu.rows) continue;
-    for (const RankGroup& group : classes_.by_set[menu.rank_set]) {
-      most_rows_[m].push_back(problem.most_rows(menu, group.best.room_bytes));
+      items_per_space_(problem.spaces.size()),
+      most_rows_(problem.spaces.size()) {
+  for (const Item& item : problem.items) ++items_per_space_[item.space];
+  for (size_t m = 0; m < problem.spaces.size(); ++m) {
+    const SearchSpace& space = problem.spaces[m];
+    if (!space.rows) continue;
+    for (const RankGroup& group : classes_.by_set[space.rank_set]) {
+      most_rows_[m].push_back(problem.most_rows(space, group.best.room_bytes));
     }
   }
 }
@@ -290,7 +290,7 @@ std::vector<Supply> Relaxation::supplies(SlotRule slots) const {
 Market Relaxation::open_market(double target_ms, SlotRule slots, Budget& budget) const {
   Market market{.target_ms = target_ms,
                 .slots = slots,
-                .must_spread = std::vector<bool>(problem_.menus.size()),
+                .must_spread = std::vector<bool>(problem_.spaces.size()),
                 .reserved = std::vector<Load>(classes_.count())};
   for (const Supply& supply : supplies(slots)) market.prices.push_back(supply.per_ms > 0 ? 1 : 0);
   Shopper shopper(*this, market, budget);
@@ -299,15 +299,16 @@ Market Relaxation::open_market(double target_ms, SlotRule slots, Budget& budget)
   bool changed = true;
   for (int pass = 0; changed && pass < kMostPasses; ++pass) {
     changed = false;
-    for (size_t m = 0; m < problem_.menus.size(); ++m) {
-      const std::optional<Spread>& spread = problem_.menus[m].spread;
+    for (size_t m = 0; m < problem_.spaces.size(); ++m) {
+      const std::optional<Spread>& spread = problem_.spaces[m].spread;
       if (!spread || market.must_spread[m] || shopper.shop_without_spread(m, true)) continue;
       changed = market.must_spread[m] = true;
       for (const RankGroup& group : classes_.by_set[spread->rank_set]) {
         if (group.count() < classes_.by_set[0][group.class_index].count()) continue;
         const Load least = least_shard(*spread, group);
         Load& reserved = market.reserved[group.class_index];
-        reserved = reserved + Load{items_per_menu_[m] * least.ms, items_per_menu_[m] * least.bytes};
+        reserved =
+            reserved + Load{items_per_space_[m] * least.ms, items_per_space_[m] * least.bytes};
       }
     }
   }
@@ -317,18 +318,18 @@ Market Relaxation::open_market(double target_ms, SlotRule slots, Budget& budget)
 std::vector<double> Relaxation::demand(const Market& market, Budget& budget) const {
   std::vector<double> usage(market.prices.size());
   Shopper shopper(*this, market, budget);
-  for (size_t m = 0; m < problem_.menus.size(); ++m) {
+  for (size_t m = 0; m < problem_.spaces.size(); ++m) {
     if (!shopper.shop(m)) return {};
-    shopper.add_usage(items_per_menu_[m], usage);
+    shopper.add_usage(items_per_space_[m], usage);
   }
   return usage;
 }
 
 std::vector<Shape> Relaxation::shapes(const Market& market, Budget& budget) const {
   std::vector<Shape> result;
-  result.reserve(problem_.menus.size());
+  result.reserve(problem_.spaces.size());
   Shopper shopper(*this, market, budget);
-  for (size_t m = 0; m < problem_.menus.size(); ++m) {
+  for (size_t m = 0; m < problem_.spaces.size(); ++m) {
     result.push_back(shopper.shop(m) ? shopper.shape() : Shape{});
   }
   return result;

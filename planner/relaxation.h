@@ -32,11 +32,11 @@ struct Market {
 
   // A table that can only be spread takes its part of every rank, which other shards cannot count
   // on.
-  std::vector<bool> must_spread;  // By menu.
+  std::vector<bool> must_spread;  // By space.
   std::vector<Load> reserved;     // By class: the least that those tables take of each rank.
 };
 
-// An option of a menu, with no ranks chosen.
+// An option of a search space, with no ranks chosen.
 struct Shape {
   Cut cut = Cut::kWhole;
   std::vector<int64_t> widths;  // Of a column cut.
@@ -45,7 +45,7 @@ struct Shape {
 
 // What the relaxation suggests to the search.
 struct Advice {
-  std::vector<Shape> shapes;  // By menu.
+  std::vector<Shape> shapes;  // By space.
   std::vector<Load> prices;   // By rank: of a millisecond, up to 1, and of a byte.
 };
 
@@ -70,7 +70,8 @@ class Relaxation {
   // How much of each resource all items use at their cheapest. Empty if an item has no option.
   std::vector<double> demand(const Market& market, Budget& budget) const;
 
-  // The cheapest option of each menu; whole, for a menu that has none within the target.
+  // The cheapest option of each search space; whole, for a search space that has none within the
+  // target.
   std::vector<Shape> shapes(const Market& market, Budget& budget) const;
 
  private:
@@ -78,8 +79,8 @@ class Relaxation {
 
   const Problem& problem_;
   RankClasses classes_;
-  std::vector<int> items_per_menu_;
-  // By menu, then by group of its rank set: the tallest row shard that fits in memory.
+  std::vector<int> items_per_space_;
+  // By search space, then by group of its rank set: the tallest row shard that fits in memory.
   std::vector<std::vector<int64_t>> most_rows_;
 };
 

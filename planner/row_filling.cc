@@ -5,7 +5,7 @@
 
 namespace shardwright::planning {
 
-bool fill_rows(const Problem& problem, const Menu& menu, std::span<Piece> pieces,
+bool fill_rows(const Problem& problem, const SearchSpace& space, std::span<Piece> pieces,
                std::span<Load> loads) {
   struct Vessel {
     Load others;  // The rank's load without this table.
@@ -19,17 +19,17 @@ bool fill_rows(const Problem& problem, const Menu& menu, std::span<Piece> pieces
       return rows < static_cast<double>(most_rows) ? static_cast<int64_t>(rows) : most_rows;
     }
   };
-  const int64_t rows = menu.table->rows();
-  const ShardCost one_row = problem.piece_cost(menu, Cut::kRows, 1);
+  const int64_t rows = space.table->rows();
+  const ShardCost one_row = problem.piece_cost(space, Cut::kRows, 1);
   std::vector<Vessel> vessels;
   double low_ms = 0;
   double high_ms = 0;
   for (const Piece& piece : pieces) {
     const Rank& rank = problem.ranks[piece.rank];
     const Load others = loads[piece.rank] - rank.load(one_row);
-    const double all_ms = rank.load(menu.rows->all_rows).ms;
+    const double all_ms = rank.load(space.rows->all_rows).ms;
     vessels.push_back({others, loads[piece.rank].ms, all_ms / static_cast<double>(rows),
-                       problem.most_rows(menu, rank.room_bytes - others.bytes)});
+                       problem.most_rows(space, rank.room_bytes - others.bytes)});
     if (vessels.back().most_rows == 0) return false;
     high_ms = std::max(high_ms, 2 * (loads[piece.rank].ms + all_ms));
   }
@@ -53,7 +53,7 @@ bool fill_rows(const Problem& problem, const Menu& menu, std::span<Piece> pieces
     piece.size = std::min(vessels[i].rows_within(high_ms), left - later_pieces);
     left -= piece.size;
     loads[piece.rank] = vessels[i].others + problem.ranks[piece.rank].load(
-                                                problem.piece_cost(menu, Cut::kRows, piece.size));
+                                                problem.piece_cost(space, Cut::kRows, piece.size));
   }
   return true;
 }

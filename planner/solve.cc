@@ -5,10 +5,10 @@
 #include <utility>
 
 #include "shardwright/planner/annealer.h"
-#include "shardwright/planner/dice.h"
 #include "shardwright/planner/exhaustive.h"
 #include "shardwright/planner/greedy.h"
 #include "shardwright/planner/lower_bound.h"
+#include "shardwright/planner/search_rng.h"
 #include "shardwright/planner/simplify.h"
 
 namespace shardwright::planning {
@@ -95,18 +95,18 @@ class Solver {
   // `reach` is where to aim, from the bound (0) to the best score (1).
   Layout try_random_greedy(double reach, Budget& work) {
     const auto small = [&] {
-      const double share = dice_.unit();
+      const double share = rng_.unit();
       return share * share;
     };
-    GreedyStyle style{std::lerp(bound_ms(), best_.score_ms, reach), dice_.chance(0.6)};
-    if (dice_.chance(0.5)) style.headroom = 0.2 * dice_.unit();
-    if (dice_.chance(0.7)) style.loyalty = 30 * small();
+    GreedyStyle style{std::lerp(bound_ms(), best_.score_ms, reach), rng_.chance(0.6)};
+    if (rng_.chance(0.5)) style.headroom = 0.2 * rng_.unit();
+    if (rng_.chance(0.7)) style.loyalty = 30 * small();
     style.spreads.most_fullness = 1 - 0.4 * small();
-    if (problem_.rules.torchrec_compatible && !is_within(kFarOff) && dice_.chance(0.5)) {
-      style.spreads.split_above = 3 * dice_.unit();
-      style.spreads.most_split = 1 + static_cast<int>(dice_.exponential());
+    if (problem_.rules.torchrec_compatible && !is_within(kFarOff) && rng_.chance(0.5)) {
+      style.spreads.split_above = 3 * rng_.unit();
+      style.spreads.most_split = 1 + static_cast<int>(rng_.exponential());
     }
-    return try_greedy(style, dice_.chance(0.5) ? 1 : 0.5 + dice_.exponential(), work);
+    return try_greedy(style, rng_.chance(0.5) ? 1 : 0.5 + rng_.exponential(), work);
   }
 
   void vary_greedy() {
@@ -115,7 +115,7 @@ class Solver {
       if (is_close_enough() || work.exhausted()) return;
       if (is_within(kFarOff) && work.spent() > work.left() / 3) return;
       if (is_within(kNearMiss) && attempt >= 4) return;
-      try_random_greedy(attempt == 0 ? 0.05 : 1.1 * dice_.unit(), work);
+      try_random_greedy(attempt == 0 ? 0.05 : 1.1 * rng_.unit(), work);
     }
   }
 
@@ -124,7 +124,7 @@ class Solver {
   void restart_annealing() {
     for (int restart = 0; restart < kMostRestarts && !is_within(kFarOff); ++restart) {
       Budget work = budget(kGreedy);
-      const Layout start = try_random_greedy(0.7 * dice_.unit(), work);
+      const Layout start = try_random_greedy(0.7 * rng_.unit(), work);
       if (start.fits_memory()) anneal_from({start.assignments(), start.score_ms()}, kRestart, 3);
     }
   }
@@ -178,7 +178,7 @@ class Solver {
   LowerBound bound_;
   double exhaustive_bound_ms_ = 0;
   Solution best_;
-  Dice dice_;
+  SearchRng rng_;
 };
 
 }  // namespace

@@ -37,20 +37,20 @@ std::vector<Spreading> choose_spreads(const Problem& problem, const Advice& advi
   double used_bytes = 0;
   int64_t shards = 0;
   for (int item = 0; item < problem.item_count(); ++item) {
-    const Menu& menu = problem.menu_of(item);
-    const Shape& shape = advice.shapes[problem.items[item].menu];
-    const Load whole = typical.load(menu.whole.value_or(ShardCost{}));
+    const SearchSpace& space = problem.space_of(item);
+    const Shape& shape = advice.shapes[problem.items[item].space];
+    const Load whole = typical.load(space.whole.value_or(ShardCost{}));
     used_bytes += whole.bytes;
-    if (!menu.spread) continue;
-    const Load extra = spread_load(*menu.spread, typical) - whole;
-    const bool is_large = policy.most_split > 0 && menu.spread->type == ShardingType::kRowWise &&
+    if (!space.spread) continue;
+    const Load extra = spread_load(*space.spread, typical) - whole;
+    const bool is_large = policy.most_split > 0 && space.spread->type == ShardingType::kRowWise &&
                           whole.bytes > large_bytes;
-    if (!menu.whole || shape.must_spread || (is_large && shards < 8 * kMostSpreadShards)) {
+    if (!space.whole || shape.must_spread || (is_large && shards < 8 * kMostSpreadShards)) {
       choices[item] = Spreading::kRequired;
-      if (menu.whole && !shape.must_spread) --policy.most_split;
+      if (space.whole && !shape.must_spread) --policy.most_split;
       used_bytes += extra.bytes;
       shards += problem.world_size();
-    } else if (shape.cut == Cut::kSpread && !menu.spread->only_rank_0_serves) {
+    } else if (shape.cut == Cut::kSpread && !space.spread->only_rank_0_serves) {
       candidates.push_back({item, extra.bytes, -extra.ms / std::max(extra.bytes, 1.0)});
     }
   }

@@ -7,11 +7,12 @@ namespace shardwright::planning {
 namespace {
 
 // All of the piece, if no part of it would be legal.
-int64_t legal_amount(const Menu& menu, const TransferRequest& request, int64_t size, bool joins) {
+int64_t legal_amount(const SearchSpace& space, const TransferRequest& request, int64_t size,
+                     bool joins) {
   if (request.share >= 1 || request.cut == Cut::kWhole) return size;
   const bool by_columns = request.cut == Cut::kColumns;
-  const int64_t step = by_columns ? menu.columns->step : 1;
-  const int64_t least = by_columns ? menu.columns->least : 1;
+  const int64_t step = by_columns ? space.columns->step : 1;
+  const int64_t least = by_columns ? space.columns->least : 1;
   const int64_t fewest_steps = joins ? 1 : ceil_div(least, step);
   const int64_t most_steps = (size - least) / step;
   if (most_steps < fewest_steps) return size;
@@ -25,16 +26,16 @@ int64_t legal_amount(const Menu& menu, const TransferRequest& request, int64_t s
 Transfer price_transfer(const Layout& layout, const Resident& piece,
                         const TransferRequest& request) {
   const Problem& problem = layout.problem();
-  const Menu& menu = problem.menu_of(piece.item);
+  const SearchSpace& space = problem.space_of(piece.item);
   const bool is_whole = layout.assignments()[piece.item].cut == Cut::kWhole;
   const Resident* sibling = is_whole ? nullptr : layout.find(piece.item, request.to);
-  const int64_t size = is_whole ? extent(menu, request.cut) : piece.size;
-  const int64_t amount = legal_amount(menu, request, size, sibling != nullptr);
+  const int64_t size = is_whole ? extent(space, request.cut) : piece.size;
+  const int64_t amount = legal_amount(space, request, size, sibling != nullptr);
 
   Transfer transfer{piece.item, request.cut, {request.from, size - amount}, {request.to, amount}};
   if (sibling != nullptr) transfer.destination.size += sibling->size;
   const auto load_of = [&](const Piece& part) {
-    return problem.ranks[part.rank].load(problem.piece_cost(menu, request.cut, part.size));
+    return problem.ranks[part.rank].load(problem.piece_cost(space, request.cut, part.size));
   };
   transfer.source_change = load_of(transfer.source) - piece.load;
   transfer.destination_change =

@@ -2,16 +2,8 @@ load("//tools:rules.bzl", "sw_library")
 
 sw_library(
     name = "sharding",
-    srcs = glob([
-        "*.cc",
-        "device/*.cc",
-        "group/*.cc",
-    ]),
-    hdrs = glob([
-        "*.h",
-        "device/*.h",
-        "group/*.h",
-    ]),
+    srcs = glob(["**/*.cc"]),
+    hdrs = glob(["**/*.h"]),
     visibility = ["//:inference_and_above"],
     deps = [
         "//comm:internal",

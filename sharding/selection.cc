@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "shardwright/sharding/group/group.h"
+#include "shardwright/sharding/collective/collective_client.h"
 
 namespace shardwright {
 
@@ -29,7 +29,7 @@ Selection::Loan Selection::lend() {
   const std::lock_guard lock(mutex_);
   if (idle_) return {std::exchange(idle_, std::move(idle_->next)).release(), {this}};
   if (!binding_) binding_ = std::make_shared<Binding>(*live_.current(), layout_, options_, group_);
-  return {new Workspace(binding_, live_.ledger()), {this}};
+  return {new Workspace(binding_, live_.registry()), {this}};
 }
 
 void Selection::put_back(Workspace* workspace) {
@@ -40,7 +40,7 @@ void Selection::put_back(Workspace* workspace) {
   idle_ = std::move(returned);
 }
 
-void Selection::let_go() {
+void Selection::drop_version() {
   const std::lock_guard lock(mutex_);
   idle_.reset();
   binding_.reset();

@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "shardwright/core/fork.h"
-#include "shardwright/sharding/device/gpu_runner.h"
-#include "shardwright/sharding/group/routes.h"
-#include "shardwright/sharding/live_weights.h"
-#include "shardwright/sharding/local_runner.h"
+#include "shardwright/sharding/collective/routes.h"
+#include "shardwright/sharding/cpu/local_lookups.h"
+#include "shardwright/sharding/cuda/gpu_runner.h"
+#include "shardwright/sharding/store/live_weights.h"
 
 namespace shardwright {
 
@@ -27,16 +27,16 @@ struct Binding {
 
 // What one call works with. Its size follows the number of tables, not the batch.
 struct Workspace {
-  Workspace(std::shared_ptr<const Binding> to, Ledger& ledger)
+  Workspace(std::shared_ptr<const Binding> to, StatsRegistry& registry)
       : binding(std::move(to)),
         batch(binding->schedule),
         runner(binding->schedule),
-        tally(ledger, binding->schedule) {}
+        counters(registry, binding->schedule) {}
 
   const std::shared_ptr<const Binding> binding;
   BoundBatch batch;
-  LocalRunner runner;
-  Tally tally;
+  LocalLookups runner;
+  RequestCounters counters;
   std::vector<MutableTensorView> matrices;
   std::unique_ptr<Workspace> next;  // While idle.
 };
@@ -58,7 +58,7 @@ class Selection final : public VersionUser {
   // For the current version. The first call after a reload works out the new binding.
   Loan lend();
 
-  void let_go() override;
+  void drop_version() override;
 
  private:
   void put_back(Workspace* workspace);

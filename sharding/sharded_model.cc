@@ -8,10 +8,10 @@
 #include "shardwright/core/error.h"
 #include "shardwright/core/fork.h"
 #include "shardwright/core/interrupt.h"
-#include "shardwright/sharding/group/group.h"
-#include "shardwright/sharding/group/load_rank.h"
-#include "shardwright/sharding/output_buffers.h"
-#include "shardwright/sharding/output_pool.h"
+#include "shardwright/sharding/collective/collective_client.h"
+#include "shardwright/sharding/collective/load_rank.h"
+#include "shardwright/sharding/cpu/output_pool.h"
+#include "shardwright/sharding/lookup/output_buffers.h"
 #include "shardwright/sharding/selection.h"
 
 namespace shardwright {
@@ -24,7 +24,7 @@ struct SharedState : std::enable_shared_from_this<SharedState> {
         live(std::move(first), stated_row_alignment),
         group(options.group.communicator ? std::make_unique<Group>(live, options) : nullptr) {}
 
-  ChangeReport reload(const ReloadOrder& order) {
+  ChangeReport reload(const ReloadRequest& order) {
     require_usable();
     if (group) return group->reload(order);
     const std::lock_guard lock(changing);
@@ -88,14 +88,14 @@ class ShardedModel::Engine {
     const auto attempt = [&] {
       const Selection::Loan workspace = selection->lend();
       body(*workspace);
-      workspace->tally.count_request(LiveWeights::Clock::now() - start);
+      workspace->counters.count_request(LiveWeights::Clock::now() - start);
     };
     try {
       if (group != nullptr) return group->run(std::cref(attempt));
-      const Gate::Pass pass(live.gate());
+      const PhaseFairMutex::ReadLock reading(live.weights_mutex());
       attempt();
     } catch (...) {
-      live.ledger().count_failed_request();
+      live.registry().count_failed_request();
       throw;
     }
   }
@@ -111,7 +111,7 @@ class ShardedModel::Engine {
     if (group != nullptr) {
       group->look_up({work.binding->routes, work.batch, work.matrices, std::cref(at_hand)});
     }
-    work.tally.count_ids(work.batch, bad_ids);
+    work.counters.count_ids(work.batch, bad_ids);
     return bad_ids;
   }
 
@@ -139,7 +139,7 @@ Outputs ShardedModel::forward(const Batch& batch, const GpuCall& on_gpu) const {
   Outputs outputs;
   engine_->request([&](Workspace& work) {
     if (work.binding->on_gpus) {
-      outputs = work.binding->on_gpus->forward(batch, on_gpu, {work.batch, work.tally});
+      outputs = work.binding->on_gpus->forward(batch, on_gpu, {work.batch, work.counters});
       return;
     }
     outputs = {engine_->selection->layout()};
@@ -165,7 +165,7 @@ int64_t ShardedModel::forward_into(const Batch& batch, std::span<const MutableTe
   engine_->request([&](Workspace& work) {
     if (work.binding->on_gpus) {
       skipped_ids =
-          work.binding->on_gpus->forward_into(batch, matrices, on_gpu, {work.batch, work.tally});
+          work.binding->on_gpus->forward_into(batch, matrices, on_gpu, {work.batch, work.counters});
       return;
     }
     work.batch.bind(batch);
@@ -190,10 +190,10 @@ ChangeReport ShardedModel::update_rows(std::string_view table, const TensorView&
                                        const TensorView& rows) const {
   engine_->shared->require_usable();
   RowUpdate update;
-  const std::exception_ptr complaint =
-      complaint_of([&] { update = quantize_update(model(), table, ids, rows); });
-  if (engine_->group != nullptr) return engine_->group->update_rows(update, complaint);
-  if (complaint) std::rethrow_exception(complaint);
+  const std::exception_ptr error =
+      error_of([&] { update = quantize_update(model(), table, ids, rows); });
+  if (engine_->group != nullptr) return engine_->group->update_rows(update, error);
+  if (error) std::rethrow_exception(error);
 
   const std::lock_guard lock(engine_->shared->changing);
   const StagedRows staged(*engine_->live.current()->weights, update);
@@ -249,7 +249,7 @@ DeviceId ShardedModel::output_device(const Batch& batch) const {
 int64_t ShardedModel::check_deferred() const {
   if (topology().compute_device == DeviceType::kCpu) return 0;
   engine_->shared->require_usable();
-  const Gate::Pass pass(engine_->live.gate());
+  const PhaseFairMutex::ReadLock reading(engine_->live.weights_mutex());
   return engine_->selection->lend()->binding->on_gpus->check_deferred();
 }
 

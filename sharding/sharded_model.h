@@ -21,10 +21,10 @@
 #include "shardwright/core/progress.h"
 #include "shardwright/core/topology.h"
 #include "shardwright/core/weight_source.h"
-#include "shardwright/sharding/device/gpu_call.h"
-#include "shardwright/sharding/group_options.h"
-#include "shardwright/sharding/outputs.h"
-#include "shardwright/sharding/stats.h"
+#include "shardwright/sharding/types/gpu_call.h"
+#include "shardwright/sharding/types/group_options.h"
+#include "shardwright/sharding/types/outputs.h"
+#include "shardwright/sharding/types/stats.h"
 
 namespace shardwright {
 

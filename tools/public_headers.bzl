@@ -57,4 +57,8 @@ PUBLIC_HEADERS = [
     "sharding/outputs.h",
     "sharding/sharded_model.h",
     "sharding/stats.h",
+    "sharding/types/gpu_call.h",
+    "sharding/types/group_options.h",
+    "sharding/types/outputs.h",
+    "sharding/types/stats.h",
 ]

@@ -125,7 +125,7 @@ class C10dTransport final : public Transport {
       }
     } catch (const Error&) {
       // NCCL keeps a thread's batch open until it is ended. give_up() will stop what that launches.
-      if (started) complaint_of([&] { backend_->endCoalescing(); });
+      if (started) error_of([&] { backend_->endCoalescing(); });
       throw;
     }
     if (started)
@@ -148,7 +148,7 @@ class C10dTransport final : public Transport {
 
   // Closing NCCL in good order waits for the other ranks of the host.
   void give_up() noexcept override {
-    complaint_of([&] { backend_->abort(); });
+    error_of([&] { backend_->abort(); });
   }
 
   Memory allocate(int64_t bytes) override {

@@ -36,7 +36,7 @@ class OwnGroup final : public c10d::ProcessGroupNCCL {
   using ProcessGroupNCCL::ProcessGroupNCCL;
 
   ~OwnGroup() override {
-    if (!terminateProcessGroup_) complaint_of([&] { shutdown(); });
+    if (!terminateProcessGroup_) error_of([&] { shutdown(); });
   }
 };
 

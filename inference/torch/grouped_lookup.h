@@ -14,7 +14,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "shardwright/inference/torch/jagged_tensor.h"
-#include "shardwright/sharding/outputs.h"
+#include "shardwright/sharding/types/outputs.h"
 
 namespace torch::nn {
 class Module;

@@ -18,8 +18,8 @@
 #include "shardwright/python/native/arrays.h"
 #include "shardwright/python/native/bindings.h"
 #include "shardwright/python/native/python_weights.h"
-#include "shardwright/sharding/row_update.h"
 #include "shardwright/sharding/sharded_model.h"
+#include "shardwright/sharding/store/row_update.h"
 
 namespace shardwright::python {
 namespace {

@@ -52,7 +52,7 @@ class PythonTransport final : public Transport {
   }
 
   void give_up() noexcept override {
-    complaint_of([&] { call_python([&] { transport_->attr("give_up")(); }); });
+    error_of([&] { call_python([&] { transport_->attr("give_up")(); }); });
   }
 
   Memory allocate(int64_t bytes) override {

@@ -1,5 +1,5 @@
 // The lookup kernel: sums rows whose addresses are already known. It sees no ids, shards or pooling
-// rules; cpu/lookup_pipeline.h turns those into what is here.
+// rules; sharding/cpu/lookup_pipeline.h turns those into what is here.
 //
 // Every column of every bag, whatever the shard's width or the lane it falls in, is computed in
 // fp32 as

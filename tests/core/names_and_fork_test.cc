@@ -38,7 +38,7 @@ TEST(WrappedNames, AnExactNameWinsAndADoubtIsRefused) {
 }
 
 TEST(Ties, MustNameAnEarlierUntiedTableOfTheSameForm) {
-  const auto complaint = [](TableConfig third) {
+  const auto message = [](TableConfig third) {
     return refusal([&] {
       complete_model(
           {{{.tables = {{"a", 5, 4},
@@ -50,10 +50,10 @@ TEST(Ties, MustNameAnEarlierUntiedTableOfTheSameForm) {
     return TableConfig{
         .name = "c", .num_embeddings = rows, .embedding_dim = 4, .tied_to = std::move(owner)};
   };
-  EXPECT_EQ(complaint(tied("ebc/a", 5)), "<not refused>");
-  EXPECT_MENTIONS(complaint(tied("ebc/a", 6)), "is 6 x 4 INT8, but it is tied to table 'a'");
-  EXPECT_MENTIONS(complaint(tied("ebc/b", 5)), "itself tied to 'ebc/a'");
-  EXPECT_MENTIONS(complaint(tied("ebc/c", 5)), "of an earlier table");
+  EXPECT_EQ(message(tied("ebc/a", 5)), "<not refused>");
+  EXPECT_MENTIONS(message(tied("ebc/a", 6)), "is 6 x 4 INT8, but it is tied to table 'a'");
+  EXPECT_MENTIONS(message(tied("ebc/b", 5)), "itself tied to 'ebc/a'");
+  EXPECT_MENTIONS(message(tied("ebc/c", 5)), "of an earlier table");
 }
 
 TEST(Interrupts, ReachOnlyTheWorkOfTheirScope) {

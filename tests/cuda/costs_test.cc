@@ -37,15 +37,16 @@ class Costs : public testing::Test {
   }
 
   // By GPU, for one call with a batch on the first.
-  std::vector<cuda::EmulatedTally> tally(const ShardedModel& sharded, const ShardingPlan& plan,
-                                         const Batch& batch) const {
+  std::vector<cuda::EmulatedCounters> count_call(const ShardedModel& sharded,
+                                                 const ShardingPlan& plan,
+                                                 const Batch& batch) const {
     const Batch on_gpu = to_gpu(batch, *cuda::open_gpu(0).stream());
-    std::vector<cuda::EmulatedTally> tallies(cuda::gpu_count());
-    for (int gpu = 0; gpu < cuda::gpu_count(); ++gpu) cuda::take_tally(gpu);
+    std::vector<cuda::EmulatedCounters> counters(cuda::gpu_count());
+    for (int gpu = 0; gpu < cuda::gpu_count(); ++gpu) cuda::take_counters(gpu);
     const Outputs outputs = sharded.forward(on_gpu);
-    for (int gpu = 0; gpu < cuda::gpu_count(); ++gpu) tallies[gpu] = cuda::take_tally(gpu);
+    for (int gpu = 0; gpu < cuda::gpu_count(); ++gpu) counters[gpu] = cuda::take_counters(gpu);
     expect_unsharded_on_gpu(model, weights, batch, plan, outputs);
-    return tallies;
+    return counters;
   }
 
   Batch batch_of(int64_t samples) const {
@@ -65,9 +66,9 @@ TEST_F(Costs, ASmallCallIsOneLaunchAndNothingElse) {
     const ShardedModel sharded = shard(plan, defer);
     const Tensor out =
         cuda::allocate_matrix(ScalarType::kFloat32, 64, 45, *cuda::open_gpu(0).stream());
-    cuda::take_tally(0);
+    cuda::take_counters(0);
     sharded.forward_into(batch, {&out.view, 1});
-    const cuda::EmulatedTally home = cuda::take_tally(0);
+    const cuda::EmulatedCounters home = cuda::take_counters(0);
     EXPECT_EQ(home.launches_of<cuda::SmallCallKernel>(), 1);
     EXPECT_EQ(home.launches, 1);
     EXPECT_EQ(home.allocations, 0);
@@ -91,9 +92,9 @@ TEST_F(Costs, ALargeCallTakesAScanAndTheKernelThatSuitsEachTable) {
                         {.topology = {.compute_device = DeviceType::kCuda}})
           .model;
   const Batch batch = to_gpu(make_random_batch(mixed), *cuda::open_gpu(0).stream());
-  cuda::take_tally(0);
+  cuda::take_counters(0);
   sharded.forward(batch);
-  const cuda::EmulatedTally home = cuda::take_tally(0);
+  const cuda::EmulatedCounters home = cuda::take_counters(0);
   EXPECT_EQ(home.launches_of<cuda::PlainBagsKernel>(), 1);
   EXPECT_EQ(home.launches_of<cuda::LongBagsKernel>(), 1);
   EXPECT_EQ(home.launches_of<cuda::OneIdBagsKernel>(), 1);
@@ -108,7 +109,7 @@ TEST_F(Costs, AKernelThatIsAskedForTakesEveryPlainTable) {
   const ShardedModel sharded = shard(plan, false);
   for (const cuda::Tuning& forced : cuda::every_lookup_kernel()) {
     const cuda::WithTuning with(forced);
-    const cuda::EmulatedTally home = tally(sharded, plan, batch_of(64))[0];
+    const cuda::EmulatedCounters home = count_call(sharded, plan, batch_of(64))[0];
     std::vector<int64_t> expected(4);
     expected[static_cast<size_t>(*forced.kernel)] = 1;
     EXPECT_EQ(
@@ -123,8 +124,8 @@ TEST_F(Costs, MessageBuffersAreReused) {
   const ShardingPlan plan = plan_of_three(ShardingType::kRowWise, {0, 1});
   const ShardedModel sharded = shard(plan, false);
   for (const bool is_first : {true, false}) {
-    const std::vector<cuda::EmulatedTally> tallies = tally(sharded, plan, batch_of(64));
-    for (const int gpu : {0, 1}) EXPECT_EQ(tallies[gpu].lasting_bytes > 0, is_first);
+    const std::vector<cuda::EmulatedCounters> counters = count_call(sharded, plan, batch_of(64));
+    for (const int gpu : {0, 1}) EXPECT_EQ(counters[gpu].lasting_bytes > 0, is_first);
   }
 }
 
@@ -148,25 +149,26 @@ TEST_F(Costs, LoadingLeavesTheDefaultStreamAlone) {
 TEST_F(Costs, SeveralGpusTakeOneLookupEachAndOneWaitAndGetOnlyTheirOwnIds) {
   const ShardingPlan plan = plan_of_three(ShardingType::kRowWise, {0, 1, 2, 3});
   const Batch batch = batch_of(64);
-  const std::vector<cuda::EmulatedTally> tallies = tally(shard(plan, true), plan, batch);
+  const std::vector<cuda::EmulatedCounters> counters = count_call(shard(plan, true), plan, batch);
   for (int gpu = 0; gpu < 4; ++gpu) {
-    EXPECT_EQ(tallies[gpu].launches_of<cuda::LongBagsKernel>(), 1);
-    EXPECT_EQ(tallies[gpu].host_waits, gpu == 0 ? 1 : 0);
+    EXPECT_EQ(counters[gpu].launches_of<cuda::LongBagsKernel>(), 1);
+    EXPECT_EQ(counters[gpu].host_waits, gpu == 0 ? 1 : 0);
     if (gpu == 0) continue;
     int64_t owned = 0;
     for (int64_t i = 0; i < batch.values.rows(); ++i)
       owned += index_at(batch.values, i) / 25 == gpu;
     const int64_t bytes = 3 * 65 * 8 + owned * 4;  // Offsets and ids, before padding.
-    EXPECT_GE(tallies[gpu].bytes_from_peers, bytes);
-    EXPECT_LE(tallies[gpu].bytes_from_peers, bytes + 3 * 4);
+    EXPECT_GE(counters[gpu].bytes_from_peers, bytes);
+    EXPECT_LE(counters[gpu].bytes_from_peers, bytes + 3 * 4);
   }
 }
 
 TEST_F(Costs, AReplicaAtHomeLeavesTheOthersAlone) {
   const ShardingPlan plan = plan_of_three(ShardingType::kReplicated, {1, 0});
-  const std::vector<cuda::EmulatedTally> tallies = tally(shard(plan, true), plan, batch_of(64));
-  EXPECT_EQ(tallies[0].host_waits, 0);
-  EXPECT_EQ(tallies[1].launches, 0);
+  const std::vector<cuda::EmulatedCounters> counters =
+      count_call(shard(plan, true), plan, batch_of(64));
+  EXPECT_EQ(counters[0].host_waits, 0);
+  EXPECT_EQ(counters[1].launches, 0);
 }
 
 TEST_F(Costs, ALargeBatchRunsInPiecesThatFitThePlannedBuffers) {
@@ -175,7 +177,7 @@ TEST_F(Costs, ALargeBatchRunsInPiecesThatFitThePlannedBuffers) {
   const int64_t planned =
       rank_footprints(model, sharded.topology(), place_plan(model, sharded.topology(), plan))[1]
           .buffer_bytes;
-  const cuda::EmulatedTally peer = tally(sharded, plan, batch_of(64 * 30))[1];
+  const cuda::EmulatedCounters peer = count_call(sharded, plan, batch_of(64 * 30))[1];
   EXPECT_GE(peer.launches, 8);
   // The count leaves out the list of tasks, and the alignment of the three allocations.
   EXPECT_LE(peer.lasting_bytes + peer.peak_stream_bytes,
@@ -191,7 +193,7 @@ TEST_F(Costs, APeerThatRunsOutOfMemoryFailsOneCall) {
   EXPECT_MENTIONS(unavailable([&] { shard(plan, false); }),
                   "on cuda:2, which has 1000 B available");
   TearDown();
-  tally(sharded, plan, batch_of(64));
+  count_call(sharded, plan, batch_of(64));
 }
 
 }  // namespace

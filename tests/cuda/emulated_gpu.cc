@@ -73,7 +73,7 @@ class EmulatedGpu final : public Gpu {
 
   Memory allocate_mapped(int64_t bytes) override {
     const auto turn = take_turn();
-    ++tally.allocations;
+    ++counters.allocations;
     const Memory host = host_device().allocate(bytes);
     mapped.insert(host.get());
     return {host.get(), [this, host](std::byte* data) {
@@ -88,7 +88,7 @@ class EmulatedGpu final : public Gpu {
     const std::shared_ptr<std::byte> block = reserve(bytes);
     const GuardedMemory::Open open(memory);
     GuardedMemory::begin_life(block.get(), bytes);
-    tally.lasting_bytes += lasting_[block.get()] = bytes;
+    counters.lasting_bytes += lasting_[block.get()] = bytes;
     return {block.get(), [this, block, bytes](std::byte* data) {
               const auto later_turn = take_turn();
               synchronize();
@@ -102,12 +102,12 @@ class EmulatedGpu final : public Gpu {
 
   void synchronize() override {
     const auto turn = take_turn();
-    ++tally.host_waits;
+    ++counters.host_waits;
     for (const std::shared_ptr<Queue>& queue : queues_) queue->run_up_to(queue->given());
   }
 
   std::shared_ptr<std::byte> reserve(int64_t bytes) {
-    ++tally.allocations;
+    ++counters.allocations;
     if (bytes <= limit) return memory.reserve(bytes);
     fail(ErrorKind::kUnavailable, "cuda:{}: cannot allocate {}", index_, format_bytes(bytes));
   }
@@ -130,7 +130,7 @@ class EmulatedGpu final : public Gpu {
   std::set<const void*> mapped;
   bool loses_peer_copies = false;
   Random random{1};
-  EmulatedTally tally;
+  EmulatedCounters counters;
   int64_t stream_bytes = 0;
   int64_t limit = int64_t{1} << 30;
 
@@ -157,8 +157,8 @@ class EmulatedStream final : public Stream {
     const std::shared_ptr<std::byte> block = gpu_.reserve(bytes);
     add([&gpu = gpu_, block, bytes] {
       GuardedMemory::begin_life(block.get(), bytes);
-      gpu.tally.peak_stream_bytes =
-          std::max(gpu.tally.peak_stream_bytes, gpu.stream_bytes += bytes);
+      gpu.counters.peak_stream_bytes =
+          std::max(gpu.counters.peak_stream_bytes, gpu.stream_bytes += bytes);
     });
     return {block.get(), [self = *this, block, bytes](std::byte* /*data*/) {
               self.add([&gpu = self.gpu_, block, bytes] {
@@ -172,7 +172,7 @@ class EmulatedStream final : public Stream {
     if (bytes == 0) return;
     const auto turn = take_turn();
     gpu_.require_own(to);
-    ++gpu_.tally.transfers;
+    ++gpu_.counters.transfers;
     add([to, copy = std::vector(from, from + bytes)] {
       std::memcpy(to, copy.data(), copy.size());
     });
@@ -182,7 +182,7 @@ class EmulatedStream final : public Stream {
     if (bytes == 0) return;
     const auto turn = take_turn();
     gpu_.require_own(from);
-    ++gpu_.tally.transfers;
+    ++gpu_.counters.transfers;
     add([=] { std::memcpy(to, from, bytes); });
     synchronize();
   }
@@ -194,7 +194,7 @@ class EmulatedStream final : public Stream {
     emulated(from.gpu).require_own(from.data);
     if (to.gpu != from.gpu) {
       for (const Address end : {to, from}) emulated(end.gpu).require_lasting(end.data, bytes);
-      emulated(to.gpu).tally.bytes_from_peers += bytes;
+      emulated(to.gpu).counters.bytes_from_peers += bytes;
       if (emulated(to.gpu).loses_peer_copies) return;
     }
     queue_->add({[=] {
@@ -207,8 +207,8 @@ class EmulatedStream final : public Stream {
   void launch(const Kernel& kernel) override {
     if (blocks_of(kernel) == 0) return;
     const auto turn = take_turn();
-    ++gpu_.tally.launches;
-    ++gpu_.tally.launches_by_kernel[kernel.index()];
+    ++gpu_.counters.launches;
+    ++gpu_.counters.launches_by_kernel[kernel.index()];
     add([&gpu = gpu_, run = prepare_on_cpu(kernel)] {
       run({gpu.memory.addresses(), gpu.mapped}, gpu.random);
     });
@@ -225,7 +225,7 @@ class EmulatedStream final : public Stream {
     const auto turn = take_turn();
     if (queue_->graph)
       fail(ErrorKind::kInternal, "the host waited for a stream during its capture");
-    ++gpu_.tally.host_waits;
+    ++gpu_.counters.host_waits;
     queue_->run_up_to(queue_->given());
   }
 
@@ -281,11 +281,11 @@ Gpu& open_gpu(int index) {
   return gpus[index];
 }
 
-EmulatedTally take_tally(int gpu) {
+EmulatedCounters take_counters(int gpu) {
   const auto turn = take_turn();
   emulated(gpu).synchronize();
-  --emulated(gpu).tally.host_waits;
-  return std::exchange(emulated(gpu).tally, {});
+  --emulated(gpu).counters.host_waits;
+  return std::exchange(emulated(gpu).counters, {});
 }
 
 void limit_emulated_memory(int gpu, int64_t bytes) {

@@ -18,7 +18,7 @@
 
 namespace shardwright::cuda {
 
-struct EmulatedTally {
+struct EmulatedCounters {
   std::array<int64_t, std::variant_size_v<Kernel>> launches_by_kernel = {};
   int64_t launches = 0;   // Of any kernel that has blocks.
   int64_t transfers = 0;  // Uploads and downloads.
@@ -35,7 +35,7 @@ struct EmulatedTally {
 };
 
 // Since the last call. Lets all work finish first.
-EmulatedTally take_tally(int gpu);
+EmulatedCounters take_counters(int gpu);
 
 // Makes every allocation of more than this fail.
 void limit_emulated_memory(int gpu, int64_t bytes);

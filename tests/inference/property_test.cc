@@ -14,7 +14,7 @@
 #include "shardwright/inference/shard.h"
 #include "shardwright/planner/planner.h"
 #include "shardwright/quant/cpu/instruction_sets.h"
-#include "shardwright/sharding/resident_weights.h"
+#include "shardwright/sharding/store/resident_weights.h"
 #include "shardwright/tests/inference/output_bytes.h"
 #include "shardwright/tests/support/batch_steps.h"
 #include "shardwright/tests/support/expect_unsharded.h"

@@ -15,24 +15,24 @@ using planning::kInfinity;
 constexpr double kMostPlans = 1e5;
 constexpr double kRounding = 1 + 1e-8;
 
-struct Tally {
+struct Counts {
   int feasible = 0;
   int impossible = 0;
 };
 
 // Calls check(problem, optimum) for each seed that brute force can manage.
 template <typename Check>
-Tally for_each_problem(int seeds, int64_t most_rows, const Check& check) {
-  Tally tally;
+Counts for_each_problem(int seeds, int64_t most_rows, const Check& check) {
+  Counts counts;
   for (int seed = 0; seed < seeds && !testing::Test::HasFailure(); ++seed) {
     const TestProblem problem = random_problem(seed, most_rows);
     const std::optional<double> optimum = best_score_by_brute_force(problem, kMostPlans);
     if (!optimum) continue;
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    ++(*optimum < kInfinity ? tally.feasible : tally.impossible);
+    ++(*optimum < kInfinity ? counts.feasible : counts.impossible);
     check(problem, *optimum);
   }
-  return tally;
+  return counts;
 }
 
 planning::Problem lowered(const TestProblem& problem) {
@@ -40,7 +40,7 @@ planning::Problem lowered(const TestProblem& problem) {
 }
 
 TEST(Certificate, TinyProblemsAreSolvedExactly) {
-  const Tally tally = for_each_problem(4000, 8, [](const TestProblem& problem, double optimum) {
+  const Counts counts = for_each_problem(4000, 8, [](const TestProblem& problem, double optimum) {
     if (optimum == kInfinity) {
       // plan_model() would go on to look for remedies.
       const planning::Outcome outcome = solve(lowered(problem), 1, planning::Goal::kBestPlan);
@@ -54,8 +54,8 @@ TEST(Certificate, TinyProblemsAreSolvedExactly) {
     EXPECT_NEAR(estimate.score_ms, optimum, optimum * (kRounding - 1));
     EXPECT_EQ(estimate.lower_bound_ms, estimate.score_ms);
   });
-  EXPECT_GT(tally.feasible, 2000);
-  EXPECT_GT(tally.impossible, 500);
+  EXPECT_GT(counts.feasible, 2000);
+  EXPECT_GT(counts.impossible, 500);
 }
 
 // On problems this small the exhaustive search would hide a wrong relaxation, so it is run alone.
@@ -72,8 +72,8 @@ TEST(Certificate, TheRelaxationNeverExceedsTheOptimum) {
     EXPECT_LE(bound.ms(), optimum * kRounding);
     if (bound.ms() >= 0.98 * optimum) ++(optimum < kInfinity ? tight : refuted);
   };
-  const Tally short_tables = for_each_problem(3000, 8, check);
-  const Tally tall_tables = for_each_problem(1000, 40, check);
+  const Counts short_tables = for_each_problem(3000, 8, check);
+  const Counts tall_tables = for_each_problem(1000, 40, check);
   // A bound of 0 would pass too, so most must be close.
   EXPECT_GT(tight, 0.7 * (short_tables.feasible + tall_tables.feasible));
   EXPECT_GT(refuted, 0.9 * (short_tables.impossible + tall_tables.impossible));
@@ -82,7 +82,7 @@ TEST(Certificate, TheRelaxationNeverExceedsTheOptimum) {
 // The heights of these tables' row shards are bounded, not listed.
 TEST(Certificate, HoldsForTallTables) {
   int exact = 0;
-  const Tally tally = for_each_problem(1000, 40, [&](const TestProblem& problem, double optimum) {
+  const Counts counts = for_each_problem(1000, 40, [&](const TestProblem& problem, double optimum) {
     const planning::Outcome outcome = solve(lowered(problem), 1, planning::Goal::kBestPlan);
     EXPECT_LE(outcome.lower_bound_ms, optimum * kRounding);
     ASSERT_EQ(outcome.solution.has_value(), optimum < kInfinity);
@@ -90,8 +90,8 @@ TEST(Certificate, HoldsForTallTables) {
     EXPECT_GE(outcome.solution->score_ms * kRounding, optimum);
     if (outcome.solution->score_ms <= optimum * kRounding) ++exact;
   });
-  EXPECT_GT(tally.feasible, 400);
-  EXPECT_GT(exact, 0.99 * tally.feasible);
+  EXPECT_GT(counts.feasible, 400);
+  EXPECT_GT(exact, 0.99 * counts.feasible);
 }
 
 TEST(Certificate, TooLittleEffortIsNeverCalledImpossible) {

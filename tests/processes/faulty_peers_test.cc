@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "shardwright/comm/round.h"
-#include "shardwright/sharding/group/message.h"
+#include "shardwright/sharding/collective/message.h"
 #include "shardwright/tests/processes/small_model.h"
 #include "shardwright/tests/support/errors.h"
 #include "shardwright/tests/support/mentions.h"
@@ -30,12 +30,13 @@ class CorruptingTransport final : public Transport {
                 Deadline deadline) override {
     base_->exchange(send, receive, deadline);
     if (!damage || damage->exchange-- != 0) return;
-    const size_t start = damage->offset + (is_header ? receive[0].size() - sizeof(Note) : 0);
+    const size_t start =
+        damage->offset + (is_header ? receive[0].size() - sizeof(HeaderPayload) : 0);
     std::memcpy(receive[0].subspan(start).data(), &damage->value, sizeof damage->value);
   }
 
   std::optional<Damage> damage;
-  bool is_header = false;  // Then the offset is within the note at its end.
+  bool is_header = false;  // Then the offset is within the payload at its end.
 
  private:
   const std::shared_ptr<Transport> base_;

@@ -128,11 +128,11 @@ def test_a_flipped_bit_is_refused_or_changes_nothing(form, tmp_path, saved_by_ra
         torch.save(Ranker().state_dict(), source)
     else:
         file = shutil.copytree(saved_by_ranks / form, source) / "__1_0.distcp"
-    sound, dice, refusals = file.read_bytes(), random.Random(0), 0
+    sound, rng, refusals = file.read_bytes(), random.Random(0), 0
     # The ends have the pickle and the directory.
-    for at in [*dice.sample(range(len(sound)), 40), *dice.sample(range(2000), 30), *dice.sample(range(-1200, 0), 60)]:
+    for at in [*rng.sample(range(len(sound)), 40), *rng.sample(range(2000), 30), *rng.sample(range(-1200, 0), 60)]:
         damaged = bytearray(sound)
-        damaged[at] ^= 1 << dice.randrange(8)
+        damaged[at] ^= 1 << rng.randrange(8)
         file.write_bytes(damaged)
         try:
             assert converts_exactly(source), at

@@ -18,9 +18,9 @@ from tests.python.models import KEYS, LONGEST_BAG, ROWS, Holder, assert_close, b
 DIM = 8
 
 
-def random_collection(dice):
+def random_collection(rng):
     """The module that is called, and the modules of its tables."""
-    names, kind = dice.sample(KEYS, dice.randint(1, 3)), dice.choice(["pooled", "fused", "sequence", "positions"])
+    names, kind = rng.sample(KEYS, rng.randint(1, 3)), rng.choice(["pooled", "fused", "sequence", "positions"])
     if kind == "sequence":
         module = EmbeddingCollection([EmbeddingConfig(ROWS, DIM, name) for name in names])
         return module, list(module.embeddings.values())
@@ -28,7 +28,7 @@ def random_collection(dice):
         inner = EmbeddingBagCollection([bags(name, DIM) for name in names], is_weighted=True)
         positions = PositionWeightedModuleCollection({names[0]: LONGEST_BAG})
         return FeatureProcessedEmbeddingBagCollection(inner, positions), list(inner.embedding_bags.values())
-    tables = [bags(name, DIM, pooling=dice.choice([PoolingType.SUM, PoolingType.MEAN])) for name in names]
+    tables = [bags(name, DIM, pooling=rng.choice([PoolingType.SUM, PoolingType.MEAN])) for name in names]
     if kind == "fused":
         return FusedEmbeddingBagCollection(tables, torch.optim.SGD, {"lr": 0.1}), []
     module = EmbeddingBagCollection(tables)
@@ -54,25 +54,25 @@ ALTERATIONS = [
 class Untidy(torch.nn.Module):
     def __init__(self, shape_seed, weight_seed):
         super().__init__()
-        dice, tables = random.Random(shape_seed), []
+        rng, tables = random.Random(shape_seed), []
         self.towers, self.head = torch.nn.ModuleList(), torch.nn.Linear(DIM, ROWS)
-        for _ in range(dice.randint(1, 3)):
-            collection, own = random_collection(dice)
+        for _ in range(rng.randint(1, 3)):
+            collection, own = random_collection(rng)
             tables += own
-            if dice.random() < 0.4:
+            if rng.random() < 0.4:
                 collection.register_forward_hook(halve)
-            if dice.random() < 0.3:
+            if rng.random() < 0.3:
                 collection.gain = torch.nn.Parameter(torch.ones(1))
-            self.towers.append(checkpoint_wrapper(collection) if dice.random() < 0.3 else collection)
-        if dice.random() < 0.2:
+            self.towers.append(checkpoint_wrapper(collection) if rng.random() < 0.3 else collection)
+        if rng.random() < 0.2:
             self.towers.append(self.towers[0])
-        for _ in range(dice.randint(0, 2) if tables else 0):
-            dice.choice([*tables, self.head]).weight = dice.choice(tables).weight
+        for _ in range(rng.randint(0, 2) if tables else 0):
+            rng.choice([*tables, self.head]).weight = rng.choice(tables).weight
         generator = torch.Generator().manual_seed(weight_seed)
         for parameter in self.parameters():
             parameter.data.uniform_(-1, 1, generator=generator)
-        if tables and dice.random() < 0.25:
-            dice.choice(ALTERATIONS)(dice.choice(tables))
+        if tables and rng.random() < 0.25:
+            rng.choice(ALTERATIONS)(rng.choice(tables))
 
     def forward(self, features):
         gains = [getattr(tower, "gain", None) for tower in self.towers]
@@ -81,17 +81,17 @@ class Untidy(torch.nn.Module):
 
 def survives(seed, path):
     """False if it was refused."""
-    dice, expected = random.Random(seed), Untidy(seed, 1)(batch(seed))
+    rng, expected = random.Random(seed), Untidy(seed, 1)(batch(seed))
     wrappers = [lambda model: model, lambda model: Holder(module=model), lambda model: Holder(_orig_mod=model)]
     first, second = Untidy(seed, 1), Untidy(seed, 2)
     try:
-        sharded = exact(dice.choice(wrappers)(first), dice.randint(1, 3))
+        sharded = exact(rng.choice(wrappers)(first), rng.randint(1, 3))
     except shardwright.InvalidInputError as error:
         assert "towers." in str(error)
         return False
     assert_close(first(batch(seed)), expected)
-    shardwright.export(sharded, path, split=dice.random() < 0.5)
-    loaded = exact(dice.choice(wrappers)(second), dice.randint(1, 3), checkpoint=path)
+    shardwright.export(sharded, path, split=rng.random() < 0.5)
+    loaded = exact(rng.choice(wrappers)(second), rng.randint(1, 3), checkpoint=path)
     shardwright.load_dense_layers(loaded, path)
     assert_close(second(batch(seed)), expected)
     second.load_state_dict(Untidy(seed, 3).state_dict())

@@ -8,9 +8,9 @@
 #include <gtest/gtest.h>
 
 #include "shardwright/core/batch_ops.h"
+#include "shardwright/core/phase_fair_mutex.h"
 #include "shardwright/inference/quantize.h"
 #include "shardwright/inference/shard.h"
-#include "shardwright/sharding/gate.h"
 #include "shardwright/tests/support/edited_weights.h"
 #include "shardwright/tests/support/errors.h"
 #include "shardwright/tests/support/expect_unsharded.h"
@@ -250,20 +250,20 @@ TEST(LatencyHistogram, GivesPercentilesToWithinHalfABin) {
   EXPECT_MENTIONS(refusal([] { LatencyHistogram().percentile_ms(101); }), "from 0 to 100");
 }
 
-// Each reader stays inside until another has entered, so the gate is never empty by itself. Only a
+// Each reader stays inside until another has entered, so the mutex is never empty by itself. Only a
 // writer that holds new readers back, and so makes one give up waiting, can ever get in.
-TEST(Gate, ReadersThatOverlapForEverDoNotStarveAWriter) {
-  Gate gate;
+TEST(PhaseFairMutex, ReadersThatOverlapForEverDoNotStarveAWriter) {
+  PhaseFairMutex mutex;
   std::atomic<int64_t> entries = 0;
   std::atomic<int> inside = 0;
   const auto read = [&](const std::stop_token& token) {
     while (!token.stop_requested()) {
-      const Gate::Pass pass(gate);
+      const PhaseFairMutex::ReadLock reading(mutex);
       ++inside;
       const int64_t own = ++entries;
       for (int i = 0; i < 50 && entries == own; ++i) {
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
-        const Gate::Pass again(gate);
+        const PhaseFairMutex::ReadLock again(mutex);
       }
       --inside;
     }
@@ -272,24 +272,24 @@ TEST(Gate, ReadersThatOverlapForEverDoNotStarveAWriter) {
   const std::jthread second(read);
   for (int write = 0; write < 5; ++write) {
     for (const int64_t before = entries; entries < before + 4;) std::this_thread::yield();
-    const Gate::Closure closed(gate);
+    const PhaseFairMutex::WriteLock writing(mutex);
     EXPECT_EQ(inside, 0);
   }
 }
 
-TEST(Gate, WritersBackToBackDoNotStarveAReader) {
-  Gate gate;
+TEST(PhaseFairMutex, WritersBackToBackDoNotStarveAReader) {
+  PhaseFairMutex mutex;
   int64_t writes = 0;
   const std::jthread writer([&](const std::stop_token& token) {
     while (!token.stop_requested()) {
-      const Gate::Closure closed(gate);
+      const PhaseFairMutex::WriteLock writing(mutex);
       ++writes;
       std::this_thread::yield();
       ++writes;
     }
   });
   for (int64_t seen = 0; seen < 200;) {
-    const Gate::Pass pass(gate);
+    const PhaseFairMutex::ReadLock reading(mutex);
     seen = writes;
     ASSERT_EQ(seen % 2, 0);
   }

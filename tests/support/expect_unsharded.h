@@ -9,7 +9,7 @@
 #include "shardwright/core/batch.h"
 #include "shardwright/core/executor.h"
 #include "shardwright/core/weight_source.h"
-#include "shardwright/sharding/outputs.h"
+#include "shardwright/sharding/types/outputs.h"
 
 namespace shardwright {
 

@@ -6,7 +6,7 @@
 #include "shardwright/core/model.h"
 #include "shardwright/core/plan.h"
 #include "shardwright/core/random.h"
-#include "shardwright/sharding/outputs.h"
+#include "shardwright/sharding/types/outputs.h"
 
 namespace shardwright {
 

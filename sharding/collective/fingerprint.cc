@@ -1,0 +1,106 @@
+#include "shardwright/sharding/collective/fingerprint.h"
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+#include "shardwright/core/digest.h"
+
+namespace shardwright {
+namespace {
+
+// Evenly spaced, the first and the last among them.
+constexpr int64_t kSampledRows = 16;
+
+void add_sample(const WeightSource& source, const std::string& name, Digest& digest) {
+  const std::optional<TensorInfo> info = source.find(name);
+  if (!info) return;
+  digest.add(info->type);
+  int64_t entry_bytes = element_bytes(info->type);
+  for (size_t d = 0; d < info->shape.size(); ++d) {
+    digest.add(info->shape[d]);
+    if (d > 0) entry_bytes *= info->shape[d];
+  }
+  if (info->shape.empty() || entry_bytes == 0) return;
+  const int64_t rows = info->shape[0];
+  const int64_t samples = std::min(rows, kSampledRows);
+  std::vector<std::byte> entry(entry_bytes);
+  for (int64_t i = 0; i < samples; ++i) {
+    source.read_rows(name, i == 0 ? 0 : even_cut(rows - 1, samples - 1, i), 1, entry.data());
+    digest.add(entry);
+  }
+}
+
+}  // namespace
+
+uint64_t digest_model(const Model& model) {
+  Digest digest;
+  for (const auto [module, table] : list_tables(model)) {
+    digest.add(module->path).add(module->kind).add(table->name).add(table->num_embeddings);
+    digest.add(table->rows()).add(table->embedding_dim).add(table->pooling).add(table->type());
+    digest.add(table->tied_to.value_or(""))
+        .add(table->is_weighted)
+        .add(table->feature_names.size());
+    for (size_t f = 0; f < table->feature_names.size(); ++f) {
+      digest.add(table->feature_names[f]).add(table->position_weight_count(f));
+    }
+  }
+  return digest.value();
+}
+
+uint64_t digest_plan(const Placement& placement, const Topology& topology) {
+  Digest digest;
+  digest.add(topology.resident_row_alignment());
+  for (const TablePlacement& table : placement) {
+    digest.add(table.sharding_type).add(table.shards.size());
+    for (const Shard& shard : table.shards) {
+      digest.add(shard.rank).add(shard.row_offset).add(shard.rows);
+      digest.add(shard.column_offset).add(shard.columns);
+    }
+  }
+  return digest.value();
+}
+
+uint64_t digest_weights(const WeightSource& source, std::span<const TableReader> readers) {
+  Digest digest;
+  if (const std::string content = source.content_digest(); !content.empty()) {
+    return digest.add(content).value();  // And no rank reads outside its own slices.
+  }
+  for (const TableReader& reader : readers) {
+    for (const std::string& name : reader.tensor_names()) add_sample(source, name, digest);
+  }
+  return digest.value();
+}
+
+uint64_t digest_request(const Routes& routes, const BoundBatch& bound) {
+  Digest digest;
+  for (const Ask& ask : routes.asks) {
+    digest.add(ask.table).add(ask.stripe_index).add(ask.table_feature).add(ask.answer_type);
+  }
+  const std::vector<std::string_view>& features = routes.schedule->features;
+  std::vector<bool> weighted(features.size());
+  for (const Demand& demand : routes.schedule->demands) {
+    if (demand.needs_weights) weighted[demand.feature] = true;
+  }
+  const Batch& batch = bound.batch();
+  digest.add(bound.samples());
+  for (size_t f = 0; f < features.size(); ++f) {
+    const KeyRange& range = bound.range_of(f);
+    digest.add(range.bags);
+    if (bound.is_expanded(f)) {
+      for_each_index(batch.inverse_indices->row(static_cast<int64_t>(bound.key_of(f))),
+                     [&](int64_t bag) { digest.add(bag); });
+    }
+    BagLengths(batch).visit([&](const auto& length_of) {
+      for (int64_t bag = 0; bag < range.bags; ++bag) digest.add(length_of(range.first_bag + bag));
+    });
+    for_each_index(batch.values.slice_rows(range.first_id, range.ids),
+                   [&](int64_t id) { digest.add(id); });
+    for (int64_t i = 0; weighted[f] && i < range.ids; ++i) {
+      digest.add(std::bit_cast<uint32_t>(float_at(*batch.weights, range.first_id + i)));
+    }
+  }
+  return digest.value();
+}
+
+}  // namespace shardwright

@@ -1,0 +1,173 @@
+#include "shardwright/sharding/cpu/local_lookups.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+
+#include "shardwright/sharding/cpu/lookup_pipeline.h"
+
+namespace shardwright {
+namespace {
+
+// Shared bags are expanded this many at a time, to keep their list on the stack.
+constexpr int64_t kSharedBagsPerPiece = 4096;
+
+// About one core's share of a server's last cache. A smaller output may still be there when the
+// caller reads it.
+constexpr int64_t kLeastStreamedBytes = int64_t{4} << 20;
+
+// One thread's part of a call.
+class Worker {
+ public:
+  Worker(const BoundBatch& batch, std::span<const MutableTensorView> matrices)
+      : batch_(batch),
+        matrices_(matrices),
+        lengths_(batch.batch()),
+        pipeline_(batch.batch(), matrices.front().type) {}
+
+  // Runs the lookup for the part of its bags between two fractions.
+  void run(const Lookup& lookup, double from, double to) {
+    int64_t first = 0;
+    int64_t bags = batch_.range_of(lookup.feature).bags;
+    if (const ColumnBlock& stripe = *lookup.stripe; stripe.replicas > 1) {
+      first = even_cut(bags, stripe.replicas, stripe.replica);
+      bags = even_cut(bags, stripe.replicas, stripe.replica + 1) - first;
+    }
+    int64_t begin = first + static_cast<int64_t>(from * static_cast<double>(bags));
+    const int64_t end = first + static_cast<int64_t>(to * static_cast<double>(bags));
+    if (!batch_.is_expanded(lookup.feature)) {
+      if (begin < end) add(lookup, begin, end, nullptr);
+      return;
+    }
+    for (; begin < end; begin += kSharedBagsPerPiece) {
+      add_shared(lookup, begin, std::min(end, begin + kSharedBagsPerPiece));
+    }
+  }
+
+  // Returns the number of bad ids.
+  int64_t finish() {
+    pipeline_.flush();
+    return bad_ids_;
+  }
+
+ private:
+  // Queues the feature's bags [begin, end).
+  void add(const Lookup& lookup, int64_t begin, int64_t end, const int64_t* out_rows) {
+    const KeyRange& range = batch_.range_of(lookup.feature);
+    const int64_t first_bag = range.first_bag + begin;
+    const bool all_alike = range.ids == saturating_mul(range.bags, range.longest_bag);
+    const auto count_ids = [&](int64_t from, int64_t to) {
+      return all_alike ? (to - from) * range.longest_bag : lengths_.sum(from, to);
+    };
+    if (first_bag != next_bag_) next_id_ = range.first_id + count_ids(range.first_bag, first_bag);
+    const int64_t first_id = next_id_;
+    next_bag_ = range.first_bag + end;
+    next_id_ =
+        end == range.bags ? range.first_id + range.ids : first_id + count_ids(first_bag, next_bag_);
+
+    const MutableTensorView& matrix = matrices_[lookup.matrix];
+    const int64_t first_row = lookup.pooling == Pooling::kNone ? first_id - range.first_id : begin;
+    const int64_t bad_ids = pipeline_.add(
+        {.table = &lookup.stripe->resident,
+         .pooling = lookup.pooling,
+         .uses_batch_weights = lookup.uses_batch_weights,
+         .position_weights = lookup.position_weights,
+         .first_bag = first_bag,
+         .bags = end - begin,
+         .first_id = first_id,
+         .ids = next_id_ - first_id,
+         .one_id_each = all_alike && range.longest_bag == 1,
+         .out = matrix.at(out_rows == nullptr ? first_row : 0) + lookup.output_offset_bytes,
+         .out_stride_bytes = matrix.strides[0] * element_bytes(matrix.type),
+         .out_rows = out_rows,
+         .streams = out_rows == nullptr && matrix.size_bytes() >= kLeastStreamedBytes});
+    if (lookup.counts_bad_ids) bad_ids_ += bad_ids;
+  }
+
+  // Looks each bag up once, into the rows of the first sample that has it, and then copies those to
+  // the other samples'. No buffer stands between the table and the output.
+  void add_shared(const Lookup& lookup, int64_t begin, int64_t end) {
+    std::array<int64_t, kSharedBagsPerPiece> homes;
+    std::fill_n(homes.begin(), end - begin, -1);
+    for_each_use(lookup, begin, end, [&](int64_t bag, int64_t row, int64_t /*rows*/) {
+      if (homes[bag] < 0) homes[bag] = row;
+    });
+    add(lookup, begin, end, homes.data());
+    pipeline_.flush();
+
+    const MutableTensorView& matrix = matrices_[lookup.matrix];
+    std::byte* const out = matrix.data + lookup.output_offset_bytes;
+    const int64_t stride = matrix.strides[0] * element_bytes(matrix.type);
+    const size_t bytes = lookup.output_bytes;
+    for_each_use(lookup, begin, end, [&](int64_t bag, int64_t row, int64_t rows) {
+      if (row == homes[bag]) return;
+      for (int64_t i = 0; i < rows; ++i) {
+        std::memcpy(out + (row + i) * stride, out + (homes[bag] + i) * stride, bytes);
+      }
+    });
+  }
+
+  // Calls use(bag - begin, first output row, rows) for each sample whose bag is in [begin, end).
+  template <typename Use>
+  void for_each_use(const Lookup& lookup, int64_t begin, int64_t end, const Use& use) const {
+    const auto key = static_cast<int64_t>(batch_.key_of(lookup.feature));
+    const TensorView bags = batch_.batch().inverse_indices->row(key);
+    const int64_t first_bag = batch_.range_of(lookup.feature).first_bag;
+    const bool pooled = lookup.pooling != Pooling::kNone;
+    int64_t row = 0;
+    for (int64_t sample = 0; sample < bags.rows(); ++sample) {
+      const int64_t bag = index_at(bags, sample);
+      const int64_t rows = pooled ? 1 : lengths_[first_bag + bag];
+      if (bag >= begin && bag < end) use(bag - begin, row, rows);
+      row += rows;
+    }
+  }
+
+  const BoundBatch& batch_;
+  const std::span<const MutableTensorView> matrices_;
+  const BagLengths lengths_;
+  LookupPipeline pipeline_;
+  int64_t bad_ids_ = 0;
+  // Where the last add() ended. The next often begins there, and then need not add lengths up.
+  int64_t next_bag_ = 0;
+  int64_t next_id_ = 0;
+};
+
+}  // namespace
+
+int64_t LocalLookups::count_tasks(const BoundBatch& batch, int threads) {
+  if (threads <= 1) return 1;
+  costs_.clear();
+  for (const Lookup& lookup : schedule_->lookups) {
+    const KeyRange& range = batch.range_of(lookup.feature);
+    const int64_t bags = batch.is_expanded(lookup.feature) ? batch.samples() : range.bags;
+    const int64_t rows = lookup.pooling == Pooling::kNone ? std::max(range.ids, bags) : bags;
+    const double cost = static_cast<double>(range.ids) * lookup.id_cost_ns +
+                        static_cast<double>(rows) * lookup.row_cost_ns;
+    costs_.add(cost / lookup.stripe->replicas);
+  }
+  return costs_.count_tasks(threads);
+}
+
+int64_t LocalLookups::run(const BoundBatch& batch, std::span<const MutableTensorView> matrices,
+                          Executor& executor) {
+  const std::vector<Lookup>& lookups = schedule_->lookups;
+  const int64_t tasks = count_tasks(batch, executor.concurrency());
+  if (tasks == 1) {
+    Worker worker(batch, matrices);
+    for (const Lookup& lookup : lookups) worker.run(lookup, 0, 1);
+    return worker.finish();
+  }
+
+  std::atomic<int64_t> bad_ids = 0;
+  executor.parallel_for(tasks, [&](int64_t task) {
+    Worker worker(batch, matrices);
+    costs_.for_each_part(
+        task, tasks, [&](size_t i, double from, double to) { worker.run(lookups[i], from, to); });
+    bad_ids += worker.finish();
+  });
+  return bad_ids;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,57 @@
+// Shares work among threads. Jobs lie end to end on a line of cost, which is cut into equal tasks.
+// A cut inside a job divides it; both neighbours compute the same cut, so each part runs once.
+
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+namespace shardwright {
+
+class WorkPartitioner {
+ public:
+  // Keeps its memory.
+  void clear() { cost_before_.assign(1, 0); }
+
+  // No job is free, so that each falls in some task.
+  void add(double cost_ns) { cost_before_.push_back(cost_before_.back() + 1 + cost_ns); }
+
+  // How many tasks the jobs are worth.
+  int64_t count_tasks(int threads) const {
+    if (threads <= 1 || cost_before_.back() < kLeastSharedNs) return 1;
+    return std::clamp<int64_t>(static_cast<int64_t>(cost_before_.back() / kLeastTaskNs), 1,
+                               int64_t{threads} * kTasksPerThread);
+  }
+
+  // Calls part(job, from, to) for each job that the task touches, with the fractions of it.
+  template <typename Part>
+  void for_each_part(int64_t task, int64_t tasks, const Part& part) const {
+    const auto cut = [&](int64_t index) {
+      return cost_before_.back() * (static_cast<double>(index) / static_cast<double>(tasks));
+    };
+    const double from = cut(task);
+    const double to = cut(task + 1);
+    size_t job = std::ranges::upper_bound(cost_before_, from) - cost_before_.begin() - 1;
+    for (; job + 1 < cost_before_.size() && cost_before_[job] < to; ++job) {
+      part(job, fraction(job, from), fraction(job, to));
+    }
+  }
+
+ private:
+  // Waking a thread takes tens of microseconds, so less work than this is not worth sharing: at
+  // a third of it, two threads were up to 30% slower than one.
+  static constexpr double kLeastSharedNs = 60'000;
+  // Many more tasks than threads, so that a late thread or a poor estimate costs little.
+  static constexpr double kLeastTaskNs = 12'000;
+  static constexpr int kTasksPerThread = 16;
+
+  double fraction(size_t job, double cost) const {
+    return std::clamp((cost - cost_before_[job]) / (cost_before_[job + 1] - cost_before_[job]), 0.0,
+                      1.0);
+  }
+
+  std::vector<double> cost_before_ = {0};  // Of the jobs before each one, and then of all.
+};
+
+}  // namespace shardwright

@@ -1,0 +1,60 @@
+// New rows on their way into shards. All that can fail is done before the first byte is written.
+
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "shardwright/sharding/store/resident_weights.h"
+
+namespace shardwright {
+
+// Some of one table's rows, whole and quantized. It does not depend on the plan.
+struct RowUpdate {
+  size_t table = 0;
+  std::vector<int64_t> ids;
+  std::vector<std::byte> rows;  // row_bytes() for each id.
+};
+
+// The index of the table that ShardedModel::update_rows() would take the name for.
+size_t find_table(std::span<const TableRef> tables, std::string_view name);
+
+// Takes the arguments of ShardedModel::update_rows(), and checks all but the ids' range.
+RowUpdate quantize_update(const Model& model, std::string_view table, const TensorView& ids,
+                          const TensorView& rows);
+
+// Throws for an id outside its table. That depends on whether the weights came with a remapping.
+void check_ids(const ResidentWeights& weights, const RowUpdate& update);
+
+// The table and those tied to it, apart from any that share another's rows.
+std::vector<const ResidentTable*> tables_written(const ResidentWeights& weights, size_t table);
+
+// An update cut to fit the shards that this process holds, each part on its shard's device.
+class StagedRows {
+ public:
+  // `weights` must outlive it.
+  StagedRows(const ResidentWeights& weights, const RowUpdate& update);
+
+  // 0 if this process holds no part of the table.
+  int64_t pruned_ids() const { return pruned_ids_; }
+
+  // No request may be running. It first waits for the work that earlier ones left on GPUs.
+  void write() const;
+
+ private:
+  struct Part {
+    const ResidentShard* shard = nullptr;
+    Tensor places;  // int64: rows of the shard, each at most once.
+    Tensor rows;    // uint8, with the shard's columns and stride.
+  };
+
+  void stage(const ResidentTable& table, const RowUpdate& update);
+
+  const ResidentWeights* weights_;
+  std::vector<Part> parts_;
+  int64_t pruned_ids_ = 0;
+};
+
+}  // namespace shardwright

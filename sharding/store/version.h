@@ -1,0 +1,43 @@
+// What a load or a reload makes: a plan, and this process's shards under it.
+
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "shardwright/sharding/sharded_model.h"
+#include "shardwright/sharding/store/resident_weights.h"
+
+namespace shardwright {
+
+struct Version {
+  Topology topology;  // Completed, for this plan.
+  Placement placement;
+  std::shared_ptr<const ResidentWeights> weights;
+  mutable int64_t row_updates = 0;  // Guarded, like the rows, by the model's gate.
+
+  // The rest is for a group.
+  uint64_t digest = 0;  // Of model, plan and weights as loaded; the same on every rank.
+  // For each rank, the most that one other rank's ids and their answers may take there in a round.
+  std::vector<int64_t> quotas;
+
+  ShardingPlan plan() const { return to_plan(weights->model(), topology, placement); }
+};
+
+struct LoadInputs {
+  Model model;
+  Topology topology;
+  const ShardingPlan& plan;
+  const WeightSource& source;
+  const Version* serving = nullptr;  // For a reload: what stays in memory meanwhile.
+};
+
+// The first step of any load: completes the model in place, and validates the plan. A reload is
+// refused if the plan is for another world size, or a rank's capacity cannot take both versions.
+Version place_version(LoadInputs& inputs);
+
+// For a process that holds every rank. `options` has an executor.
+Version load_version(LoadInputs inputs, const RuntimeOptions& options);
+
+}  // namespace shardwright

@@ -1,0 +1,60 @@
+// What a model reports about its serving and about changes to its weights.
+
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace shardwright {
+
+// Of one update_rows() or reload().
+struct ChangeReport {
+  int64_t version = 0;     // The one that now serves. Loading makes version 0.
+  double pause_ms = 0;     // For how long this process held new requests back.
+  int64_t pruned_ids = 0;  // Ids of an update that have no row, and so changed nothing.
+};
+
+// Durations, in 16 bins to each doubling.
+struct LatencyHistogram {
+  static constexpr size_t kBins = 640;  // The last one takes all from about two hours up.
+
+  std::array<int64_t, kBins> counts = {};
+
+  static size_t bin_of(int64_t nanoseconds);
+
+  // To within 3.2%; 100 gives the longest. It is 0 if nothing has been counted.
+  double percentile_ms(double percent) const;
+};
+
+struct TableStats {
+  std::string name;      // "<module path>/<table>".
+  int64_t requests = 0;  // Those that asked for any of its outputs.
+  int64_t ids = 0;       // As they were given: with -1 and skipped ones, and a shared bag's once.
+  int64_t skipped_ids = 0;
+  int64_t bytes = 0;  // Of its shards in this process.
+};
+
+// Counts are of this process's calls, through any handle, since the model was loaded.
+struct ServingStats {
+  int64_t requests = 0;         // Those that were answered. The rest counts no others.
+  int64_t failed_requests = 0;  // Those that threw.
+  // Answered requests that are missing from the tables' ids and skipped ids, because only a GPU saw
+  // them: the batch's lengths lay there, or the call did not wait.
+  int64_t uncounted_requests = 0;
+  LatencyHistogram latency;
+  std::vector<TableStats> tables;  // By table index.
+  int64_t bytes = 0;               // Of all shards in this process.
+
+  int64_t version = 0;
+  int64_t updates = 0;
+  int64_t reloads = 0;
+  LatencyHistogram pauses;
+
+  // With the counts of the time since `earlier`, which came from the same model.
+  ServingStats since(const ServingStats& earlier) const;
+};
+
+}  // namespace shardwright
