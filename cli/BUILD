@@ -40,6 +40,7 @@ sw_library(
         "//quant/cpu",
         "//quant/cuda",
         "//sharding",
+        "//sharding/store",
     ],
 )
 

@@ -58,6 +58,16 @@ class Round {
   int64_t number_ = 0;
 };
 
+// For work between two steps. A rank that fails there cannot send what the others are waiting for.
+template <typename Work>
+void or_abandon(Round& round, std::string_view step, const Work& work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    round.abandon(step, error.what());
+  }
+}
+
 // Runs `body`, and returns what it threw, if anything.
 template <typename Body>
 std::exception_ptr error_of(const Body& body) {

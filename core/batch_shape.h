@@ -14,6 +14,7 @@ class BagLengths {
  public:
   explicit BagLengths(const Batch& batch)
       : view_(batch.lengths ? *batch.lengths : *batch.offsets), are_offsets_(!batch.lengths) {}
+  explicit BagLengths(const TensorView& offsets) : view_(offsets), are_offsets_(true) {}
 
   // Calls body(length_of), where length_of(bag) is compiled for this batch's form. For hot loops.
   template <typename Body>

@@ -1,14 +1,14 @@
 #include "shardwright/core/footprint.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
+#include "shardwright/core/routing.h"
 #include "shardwright/core/ties.h"
 
 namespace shardwright {
 namespace {
-
-constexpr int kIdBytes = sizeof(int64_t);
 
 int64_t array_bytes(int64_t count, int64_t bytes_each) {
   return round_up(saturating_mul(count, bytes_each), kCacheLineBytes);
@@ -37,29 +37,28 @@ ShardLayout shard_layout(const TableConfig& table, const Block& block, int64_t r
 }
 
 int64_t shard_buffer_bytes(const TableConfig& table, ShardingType type, const Block& block,
-                           const Topology& topology, int64_t batch_size) {
+                           const Topology& topology, int64_t batch_size, int replicas) {
   const bool local = topology.serving == Serving::kLocal;
-  const bool in_place =
-      local ? topology.compute_device == DeviceType::kCpu : type == ShardingType::kReplicated;
-  if (in_place || block.rows == 0) return 0;
+  if (block.rows == 0 || (local && topology.compute_device == DeviceType::kCpu)) return 0;
+  int callers = topology.serving == Serving::kPerRank ? topology.world_size : 1;
+  int shares = 1;
+  if (type == ShardingType::kReplicated && !local) {
+    if (replicas == 0 || replicas == topology.world_size) return 0;
+    callers = std::min(callers, topology.world_size - replicas);
+    shares = replicas;
+  }
 
-  const double share = static_cast<double>(block.rows) / static_cast<double>(table.rows());
-  // Partial sums travel in fp32, whatever the output's type.
-  const bool partial = share < 1 && table.pooling != Pooling::kNone;
-  const auto output_row_bytes = static_cast<double>(
-      block.columns * element_bytes(partial ? ScalarType::kFloat32 : topology.output_dtype));
+  const double row_share = static_cast<double>(block.rows) / static_cast<double>(table.rows());
   double bytes = 0;
   for (size_t f = 0; f < table.feature_names.size(); ++f) {
-    const auto bags = static_cast<double>(table.bags_per_batch(f, batch_size));
-    const double ids = std::ceil(2 * table.pooling_factors[f] * bags * share);
-    const bool weighted = table.is_weighted || table.position_weight_count(f) > 0;
-    if (topology.serving != Serving::kSameBatch) {
-      bytes += ids * (kIdBytes + (weighted ? 4 : 0)) + bags * kIdBytes;
-    }
-    bytes += (table.pooling == Pooling::kNone ? ids : bags) * output_row_bytes;
+    const ShardRouting routing = expected_routing(table, f, block, topology);
+    const auto bags = static_cast<double>(ceil_div(table.bags_per_batch(f, batch_size), shares));
+    const double ids =
+        std::ceil(2 * table.pooling_factors[f] * bags * (routing.is_bucketized ? row_share : 1));
+    const ExpectedMessage message = expected_message(routing, topology.serving, bags, ids, 1);
+    bytes += message.request_bytes + message.response_bytes;
   }
-  bytes *= topology.serving == Serving::kPerRank ? topology.world_size : 1;
-  bytes *= topology.max_in_flight;
+  bytes *= static_cast<double>(callers) * topology.max_in_flight;
   return bytes < 0x1p62 ? static_cast<int64_t>(bytes) : kUnlimited;
 }
 
@@ -70,9 +69,9 @@ Footprint& Footprint::operator+=(const Footprint& other) {
 }
 
 Footprint shard_footprint(const TableConfig& table, ShardingType type, const Block& block,
-                          const Topology& topology, int64_t batch_size) {
+                          const Topology& topology, int64_t batch_size, int replicas) {
   return {shard_layout(table, block, topology.resident_row_alignment()).total_bytes,
-          shard_buffer_bytes(table, type, block, topology, batch_size)};
+          shard_buffer_bytes(table, type, block, topology, batch_size, replicas)};
 }
 
 std::vector<Footprint> rank_footprints(const Model& model, const Topology& topology,
@@ -82,8 +81,9 @@ std::vector<Footprint> rank_footprints(const Model& model, const Topology& topol
   const std::vector<TableRef> tables = list_tables(model);
   for (size_t t = 0; t < tables.size(); ++t) {
     for (const Shard& shard : placement[t].shards) {
-      Footprint own = shard_footprint(*tables[t].config, placement[t].sharding_type, shard,
-                                      topology, model.batch_size);
+      Footprint own =
+          shard_footprint(*tables[t].config, placement[t].sharding_type, shard, topology,
+                          model.batch_size, static_cast<int>(placement[t].shards.size()));
       if (shares[t]) own.table_bytes = 0;
       ranks[shard.rank] += own;
     }

@@ -30,9 +30,10 @@ ScalarType remapping_type(const TableConfig& table);
 // Room for the ids that travel to a shard and the outputs that travel back, for `max_in_flight`
 // batches with twice the expected ids, from every rank that has batches. A shard that reads the
 // caller's ids and writes the caller's output in place needs none: on a CPU in one process that is
-// every shard, and across processes a replica.
+// every shard, and across processes a replica of a table that every rank has. `replicas` is the
+// number of a replicated table's copies, or 0 for one on every rank.
 int64_t shard_buffer_bytes(const TableConfig& table, ShardingType type, const Block& block,
-                           const Topology& topology, int64_t batch_size);
+                           const Topology& topology, int64_t batch_size, int replicas = 0);
 
 struct Footprint {
   int64_t table_bytes = 0;
@@ -43,7 +44,7 @@ struct Footprint {
 };
 
 Footprint shard_footprint(const TableConfig& table, ShardingType type, const Block& block,
-                          const Topology& topology, int64_t batch_size);
+                          const Topology& topology, int64_t batch_size, int replicas = 0);
 
 // By rank.
 std::vector<Footprint> rank_footprints(const Model& model, const Topology& topology,

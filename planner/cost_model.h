@@ -8,13 +8,16 @@
 #include <vector>
 
 #include "shardwright/core/plan.h"
+#include "shardwright/core/routing.h"
 #include "shardwright/planner/planner_options.h"
 
 namespace shardwright {
 
 struct ShardCost {
   double compute_ms = 0;
-  double traffic_bytes = 0;  // What this takes in time depends on the rank: see RankCost.
+  // To and from other ranks, for each step of serving. What this takes in time depends on the rank
+  // (see RankCost), and is nothing on a front end, whose own shards send nothing.
+  double traffic_bytes = 0;
   int64_t bytes = 0;
 
   ShardCost& operator+=(const ShardCost& other);
@@ -23,12 +26,6 @@ struct ShardCost {
 struct RankCost {
   double messages_ms = 0;  // Paid on every call, whatever the rank holds.
   double ms_per_traffic_byte = 0;
-};
-
-// The copies of a replicated table.
-struct Replicas {
-  int count = 1;
-  bool on_rank_0 = false;
 };
 
 // Immutable, so safe to share between threads.

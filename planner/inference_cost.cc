@@ -8,7 +8,6 @@
 namespace shardwright {
 namespace {
 
-constexpr double kIdBytes = 8;
 constexpr double kMsPerNs = 1e-6;
 constexpr double kMsPerUs = 1e-3;
 
@@ -52,14 +51,6 @@ constexpr CostConstants kA100Costs = {
     .inter_host_message_us = 25,
 };
 
-// What one batch asks of a whole table.
-struct Demand {
-  double ids = 0;
-  double bags = 0;
-  double id_weight_bytes = 0;
-  double copied_rows = 0;  // Of the output, for the samples that share a bag with an earlier one.
-};
-
 class InferenceCostModel : public CostModel {
  public:
   InferenceCostModel(const Topology& topology, const Model& model)
@@ -71,35 +62,12 @@ class InferenceCostModel : public CostModel {
   ShardCost shard_cost(const TableConfig& table, ShardingType type,
                        const Block& block) const override {
     if (block.rows == 0) return {};
-    const double batches = serves(Serving::kPerRank) ? topology_.world_size : 1;
-    ShardCost cost = one_batch(table, block, cache_.read_miss_share(table, batches));
-    cost.compute_ms = fixed_ms(table) + batches * cost.compute_ms;
-    // Every rank is sent the output of the one shared batch.
-    cost.traffic_bytes *= serves(Serving::kSameBatch) ? topology_.world_size : batches;
-    cost.bytes = shard_footprint(table, type, block, topology_, batch_size_).total_bytes();
-    return cost;
+    return cost_of(table, type, block, Replicas{}, 0);
   }
 
   ShardCost replica_cost(const TableConfig& table, Replicas replicas, int rank) const override {
-    const Block whole{.rows = table.rows(), .columns = table.embedding_dim};
-    const double count = replicas.count;
-    const double ranks_without = topology_.world_size - count;
-    double served = 1 / count;  // In batches.
-    double sent = served;
-    if (serves(Serving::kPerRank) || serves(Serving::kSameBatch)) {
-      sent = ranks_without / count;
-      served = serves(Serving::kPerRank) ? 1 + sent : 1;
-    } else if (serves(Serving::kFrontEnd) && replicas.on_rank_0) {
-      served = rank == 0 ? 1 : 0;
-      sent = 0;
-    }
-    // In one process, replicas take their shares of a batch through the same cache.
-    const double misses = cache_.read_miss_share(table, std::max(served, 1.0));
-    const ShardCost batch = one_batch(table, whole, misses);
-    return {served > 0 ? fixed_ms(table) + served * batch.compute_ms : 0,
-            sent * batch.traffic_bytes,
-            shard_footprint(table, ShardingType::kReplicated, whole, topology_, batch_size_)
-                .total_bytes()};
+    return cost_of(table, ShardingType::kReplicated,
+                   {.rows = table.rows(), .columns = table.embedding_dim}, replicas, rank);
   }
 
   int64_t shared_bytes(const TableConfig& table, const Block& block) const override {
@@ -132,9 +100,9 @@ class InferenceCostModel : public CostModel {
       if (rank == 0) return {messages_ms, 0};
       return {messages_ms, topology_.host_of(rank) == 0 ? near_ms : far_ms};
     }
-    // The mean over all ranks as the other end, this one included.
+    // The mean over the other ranks.
     const int on_host = std::min(host_size, world - topology_.host_of(rank) * host_size);
-    return {messages_ms, ((on_host - 1) * near_ms + (world - on_host) * far_ms) / world};
+    return {messages_ms, ((on_host - 1) * near_ms + (world - on_host) * far_ms) / (world - 1)};
   }
 
   bool ranks_share_threads() const override {
@@ -148,22 +116,6 @@ class InferenceCostModel : public CostModel {
     return kMsPerNs * *costs_.shard_ns * static_cast<double>(table.feature_names.size());
   }
 
-  Demand demand_on(const TableConfig& table) const {
-    Demand demand;
-    for (size_t f = 0; f < table.feature_names.size(); ++f) {
-      const auto bags = static_cast<double>(table.bags_per_batch(f, batch_size_));
-      const double ids = bags * table.pooling_factors[f];
-      demand.bags += bags;
-      demand.ids += ids;
-      demand.copied_rows += std::max(static_cast<double>(batch_size_) - bags, 0.0) *
-                            (table.pooling == Pooling::kNone ? table.pooling_factors[f] : 1);
-      if (table.is_weighted || table.position_weight_count(f) > 0) {
-        demand.id_weight_bytes += ids * sizeof(float);
-      }
-    }
-    return demand;
-  }
-
   double id_ns(const TableConfig& table, int64_t columns, double miss_share) const {
     const double lines =
         cache_lines_per_row(table.type(), columns, topology_.resident_row_alignment()) +
@@ -175,38 +127,52 @@ class InferenceCostModel : public CostModel {
   }
 
   // For each id of a table that is cut by rows, as paid by a shard with this share of them.
-  double route_ns(double share) const {
-    // With a shared batch nobody routes for a shard: it picks its own ids out of all of them.
-    if (serves(Serving::kSameBatch)) return *costs_.route_ns;
+  double route_ns(const ShardRouting& routing, double share) const {
+    if (ranks_share_threads()) return share * *costs_.route_ns;
+    // Here the shard's rank picks its own ids out of all of them.
+    if (serves(Serving::kSameBatch) || !routing.is_bucketized) return *costs_.route_ns;
     return share * (*costs_.route_ns + (serves(Serving::kLocal) ? 0 : *costs_.remote_route_ns));
   }
 
-  // The time and traffic of one batch, with ids spread evenly over the table's rows.
-  ShardCost one_batch(const TableConfig& table, const Block& block, double miss_share) const {
-    const Demand demand = demand_on(table);
-    const bool is_part = block.rows < table.rows();
+  double write_ns(double rows, double bytes) const {
+    return rows * *costs_.bag_ns + bytes / *costs_.write_gb_per_s +
+           cache_.write_miss_share() * bytes / kCacheLineBytes * *costs_.miss_line_ns;
+  }
+
+  // With ids spread evenly over the table's rows.
+  ShardCost cost_of(const TableConfig& table, ShardingType type, const Block& block,
+                    Replicas replicas, int rank) const {
+    const ShardLoad load = shard_load(topology_, replicas, rank);
+    // In one process, replicas take their shares of a batch through the same cache.
+    const double misses = cache_.read_miss_share(table, std::max(load.batches, 1.0));
+    const double row_ns = id_ns(table, block.columns, misses);
     const double share = static_cast<double>(block.rows) / static_cast<double>(table.rows());
-    const auto columns = static_cast<double>(block.columns);
-
-    double ns = share * demand.ids * id_ns(table, block.columns, miss_share);
-    if (is_part) ns += demand.ids * route_ns(share);
-
-    const bool pooled = table.pooling != Pooling::kNone;
-    const bool partial_sums = is_part && pooled && !ranks_share_threads();
-    // Where ranks do not share threads, the caller makes the copies, whoever holds the shard.
-    const double copied_rows = ranks_share_threads() ? demand.copied_rows : 0;
-    const double output_rows =
-        ((pooled ? demand.bags : demand.ids) + copied_rows) * (partial_sums ? 1 : share);
-    const ScalarType output_type = partial_sums ? ScalarType::kFloat32 : topology_.output_dtype;
-    const double output_bytes =
-        output_rows * columns * static_cast<double>(element_bytes(output_type));
-    ns += output_rows * *costs_.bag_ns + output_bytes / *costs_.write_gb_per_s +
-          cache_.write_miss_share() * output_bytes / kCacheLineBytes * *costs_.miss_line_ns;
-
-    if (ranks_share_threads()) return {ns * kMsPerNs};
-    const double input_bytes =
-        share * (demand.ids * kIdBytes + demand.id_weight_bytes) + demand.bags * kIdBytes;
-    return {ns * kMsPerNs, output_bytes + (serves(Serving::kSameBatch) ? 0 : input_bytes)};
+    double batch_ns = 0;
+    double traffic_bytes = 0;
+    for (size_t f = 0; f < table.feature_names.size(); ++f) {
+      const ShardRouting routing = expected_routing(table, f, block, topology_);
+      const auto bags = static_cast<double>(table.bags_per_batch(f, batch_size_));
+      const double ids = bags * table.pooling_factors[f];
+      batch_ns += share * ids * row_ns;
+      if (block.rows < table.rows()) batch_ns += ids * route_ns(routing, share);
+      if (ranks_share_threads()) {
+        // The shards write the output itself, also for samples that share a bag with another.
+        const double rows = share * std::max(bags, static_cast<double>(batch_size_)) *
+                            (routing.is_sequence() ? table.pooling_factors[f] : 1);
+        batch_ns += write_ns(
+            rows,
+            rows * static_cast<double>(block.columns * element_bytes(topology_.output_dtype)));
+        continue;
+      }
+      const double copies = replicas.count;
+      const ExpectedMessage message =
+          expected_message(routing, topology_.serving, bags / copies, ids / copies, share);
+      batch_ns += copies * write_ns(message.response_rows, message.response_bytes);
+      traffic_bytes += load.remote_callers * (message.request_bytes + message.response_bytes);
+    }
+    return {
+        load.batches > 0 ? fixed_ms(table) + load.batches * batch_ns * kMsPerNs : 0, traffic_bytes,
+        shard_footprint(table, type, block, topology_, batch_size_, replicas.count).total_bytes()};
   }
 
   Topology topology_;

@@ -4,17 +4,14 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <vector>
 
+#include "shardwright/core/id_space.h"
 #include "shardwright/core/row_format.h"
 #include "shardwright/core/tensor_view.h"
 
 namespace shardwright {
-
-// The id, and the entry of a remapping, of a row that was pruned away. It adds nothing.
-inline constexpr int64_t kPrunedId = -1;
 
 // Rows from `first_row` up to the next segment's, in one shard's memory.
 struct RowSegment {
@@ -31,14 +28,17 @@ inline const RowSegment& find_segment(std::span<const RowSegment> segments, int6
   return *first;
 }
 
-// It does not own the memory.
-struct ResidentColumns {
+// Some columns of a table, for all of its rows.
+struct StoredShape {
   DataType type = DataType::kInt8;
+  int64_t rows = 0;
   int64_t columns = 0;
   int64_t row_stride_bytes = 0;
-  std::vector<RowSegment> segments;     // Ascending from row 0; several if row-wise. None is empty.
-  int64_t id_count = 0;                 // Valid ids are below this.
-  std::optional<TensorView> remapping;  // [id_count] rows, or kPrunedId.
+};
+
+// It does not own the memory.
+struct ResidentColumns : StoredShape {
+  std::vector<RowSegment> segments;  // Ascending from row 0; several if row-wise. None is empty.
 };
 
 }  // namespace shardwright

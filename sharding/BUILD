@@ -1,16 +1,31 @@
 load("//tools:rules.bzl", "sw_library")
 
+# ShardedModel, which wires the folders below together.
 sw_library(
     name = "sharding",
-    srcs = glob(["**/*.cc"]),
-    hdrs = glob(["**/*.h"]),
+    srcs = [
+        "selection.cc",
+        "selection.h",
+        "sharded_model.cc",
+    ],
+    hdrs = [
+        "device/gpu_call.h",
+        "group_options.h",
+        "outputs.h",
+        "sharded_model.h",
+        "stats.h",
+    ],
+    implementation_deps = [
+        "//comm:internal",
+        "//sharding/collective",
+        "//sharding/cpu",
+        "//sharding/cuda",
+        "//sharding/lookup",
+        "//sharding/store",
+    ],
     visibility = ["//:inference_and_above"],
     deps = [
-        "//comm:internal",
         "//core:internal",
-        "//quant",
-        "//quant:rows",
-        "//quant/cpu",
-        "//quant/cuda",
+        "//sharding/types",
     ],
 )

@@ -2,50 +2,42 @@
 
 #pragma once
 
+#include <deque>
 #include <memory>
-#include <mutex>
-#include <optional>
-#include <vector>
 
 #include "shardwright/core/fork.h"
-#include "shardwright/sharding/collective/routes.h"
-#include "shardwright/sharding/cpu/local_lookups.h"
-#include "shardwright/sharding/cuda/gpu_runner.h"
+#include "shardwright/sharding/cpu/output_pool.h"
+#include "shardwright/sharding/lookup/runner.h"
+#include "shardwright/sharding/lookup/shard_client.h"
 #include "shardwright/sharding/store/live_weights.h"
 
 namespace shardwright {
 
 // What follows from a layout and a version. It never changes, and keeps the weights alive.
 struct Binding {
-  Binding(const Version& version, const std::shared_ptr<const OutputLayout>& layout,
-          const RuntimeOptions& options, Group* group);
-
-  Schedule schedule;
-  Routes routes;
-  std::optional<GpuRunner> on_gpus;  // If set, it takes every call.
+  std::shared_ptr<const Version> version;
+  std::deque<LookupPlan> plans;  // One for each rank of this process that can be a caller.
 };
 
-// What one call works with. Its size follows the number of tables, not the batch.
+// What one call works with.
 struct Workspace {
-  Workspace(std::shared_ptr<const Binding> to, StatsRegistry& registry)
-      : binding(std::move(to)),
-        batch(binding->schedule),
-        runner(binding->schedule),
-        counters(registry, binding->schedule) {}
-
-  const std::shared_ptr<const Binding> binding;
-  BoundBatch batch;
-  LocalLookups runner;
-  RequestCounters counters;
-  std::vector<MutableTensorView> matrices;
+  std::shared_ptr<const Binding> binding;
+  std::unique_ptr<Runner> runner;
   std::unique_ptr<Workspace> next;  // While idle.
 };
 
-// Any thread may call. Its arguments must outlive it.
+// Any thread may call.
 class Selection final : public VersionUser {
  public:
-  // `group` is null if this process holds every rank.
-  Selection(LiveWeights& live, const OutputSpec& spec, const RuntimeOptions& options, Group* group);
+  // All of it must outlive the selection.
+  struct Context {
+    LiveWeights& live;
+    const RuntimeOptions& options;
+    StatsRegistry& registry;
+    ShardClient* group = nullptr;  // Null if this process holds every rank.
+  };
+
+  Selection(const Context& context, const OutputSpec& spec);
 
   const std::shared_ptr<const OutputLayout>& layout() const { return layout_; }
 
@@ -61,12 +53,13 @@ class Selection final : public VersionUser {
   void drop_version() override;
 
  private:
+  std::shared_ptr<const Binding> bind() const;
+  std::unique_ptr<Runner> make_runner() const;
   void put_back(Workspace* workspace);
 
-  LiveWeights& live_;
-  const RuntimeOptions& options_;
-  Group* const group_;
+  const Context context_;
   const std::shared_ptr<const OutputLayout> layout_;
+  const std::shared_ptr<OutputPool> output_pool_;
 
   ForkSafeMutex mutex_;  // Guards the rest.
   std::shared_ptr<const Binding> binding_;

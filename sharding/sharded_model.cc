@@ -1,18 +1,17 @@
 #include "shardwright/sharding/sharded_model.h"
 
-#include <algorithm>
 #include <functional>
 #include <mutex>
 
+#include "sharding/selection.h"
 #include "shardwright/comm/round.h"
 #include "shardwright/core/error.h"
 #include "shardwright/core/fork.h"
 #include "shardwright/core/interrupt.h"
 #include "shardwright/sharding/collective/collective_client.h"
 #include "shardwright/sharding/collective/load_rank.h"
-#include "shardwright/sharding/cpu/output_pool.h"
-#include "shardwright/sharding/lookup/output_buffers.h"
-#include "shardwright/sharding/selection.h"
+#include "shardwright/sharding/cpu/cpu_shard_service.h"
+#include "shardwright/sharding/cuda/gpu_shard_service.h"
 
 namespace shardwright {
 namespace {
@@ -22,19 +21,32 @@ struct SharedState : std::enable_shared_from_this<SharedState> {
   SharedState(Version first, int64_t stated_row_alignment, RuntimeOptions runtime)
       : options(std::move(runtime)),
         live(std::move(first), stated_row_alignment),
-        group(options.group.communicator ? std::make_unique<Group>(live, options) : nullptr) {}
+        registry(live.model()),
+        group(join_group()) {}
 
-  ChangeReport reload(const ReloadRequest& order) {
+  std::unique_ptr<CollectiveClient> join_group() {
+    if (!options.group.communicator) return nullptr;
+    const auto make_service = [this](const Version& version) -> std::unique_ptr<ShardService> {
+      const int rank = options.group.communicator->rank();
+      if (version.weights->gpus() != nullptr)
+        return std::make_unique<GpuShardService>(version, rank);
+      return std::make_unique<CpuShardService>(version, rank, *options.executor);
+    };
+    return std::make_unique<CollectiveClient>(live, options, make_service);
+  }
+
+  ChangeReport reload(const ReloadRequest& request) {
     require_usable();
-    if (group) return group->reload(order);
+    if (group) return group->reload(request);
     const std::lock_guard lock(changing);
     const std::shared_ptr<const Version> old = live.current();
     RuntimeOptions runtime = options;
-    runtime.load_progress = order.progress;
-    const ShardingPlan plan = order.plan.value_or(old->plan());
-    const std::shared_ptr<const WeightSource> source = order.open(options, live.model());
+    runtime.load_progress = request.progress;
+    const ShardingPlan plan = request.plan.value_or(old->plan());
+    const std::shared_ptr<const WeightSource> source = request.open(options, live.model());
     auto next = std::make_shared<const Version>(
         load_version(live.reload_inputs(*old, plan, *source), runtime));
+    const Pins::Exclusion unpinned(live.pins(), options.pin_timeout);
     check_interrupt();
     return live.replace(std::move(next));
   }
@@ -57,9 +69,10 @@ struct SharedState : std::enable_shared_from_this<SharedState> {
 
   const RuntimeOptions options;
   LiveWeights live;
-  std::mutex changing;                       // A group has its own way to order changes.
-  const std::unique_ptr<Group> group;        // Null if this process holds every rank.
-  std::shared_ptr<SharedState> left_behind;  // Itself, in a child that cannot use it.
+  StatsRegistry registry;
+  std::mutex changing;                            // A group has its own way to order changes.
+  const std::unique_ptr<CollectiveClient> group;  // Null if this process holds every rank.
+  std::shared_ptr<SharedState> left_behind;       // Itself, in a child that cannot use it.
   const ForkHandler fork_handler{[this] { after_fork(); }};
 };
 
@@ -71,15 +84,14 @@ class ShardedModel::Engine {
       : shared(std::move(state)),
         live(shared->live),
         group(shared->group.get()),
-        selection(std::make_shared<Selection>(live, spec, shared->options, group)),
-        output_pool(std::make_shared<OutputPool>(selection->layout()->matrices.size() *
-                                                 std::min(live.topology().max_in_flight, 64))) {
+        selection(std::make_shared<Selection>(
+            Selection::Context{live, shared->options, shared->registry, group}, spec)) {
     shared->require_usable();
     live.add_user(selection);
     selection->lend();  // So that the first request finds it ready.
   }
 
-  // Runs body(workspace) on one version of the weights, and counts it. In a group the body is run
+  // Runs body(runner) on one version of the weights, and counts it. In a group the body is run
   // again if another rank changes the weights first.
   template <typename Body>
   void request(const Body& body) const {
@@ -87,39 +99,23 @@ class ShardedModel::Engine {
     const LiveWeights::Clock::time_point start = LiveWeights::Clock::now();
     const auto attempt = [&] {
       const Selection::Loan workspace = selection->lend();
-      body(*workspace);
-      workspace->counters.count_request(LiveWeights::Clock::now() - start);
+      body(*workspace->runner);
+      workspace->runner->counters().count_request(LiveWeights::Clock::now() - start);
     };
     try {
       if (group != nullptr) return group->run(std::cref(attempt));
       const PhaseFairMutex::ReadLock reading(live.weights_mutex());
       attempt();
     } catch (...) {
-      live.registry().count_failed_request();
+      shared->registry.count_failed_request();
       throw;
     }
   }
 
-  // Fills the workspace's matrices for the batch that it has bound. Returns the skipped ids.
-  int64_t look_up_on_host(Workspace& work) const {
-    const RuntimeOptions& options = shared->options;
-    const auto at_hand = [&] {
-      return work.runner.run(work.batch, work.matrices, *options.executor);
-    };
-    const int64_t bad_ids = group != nullptr ? work.batch.count_bad_ids() : at_hand();
-    if (bad_ids > 0 && options.bad_ids == BadIds::kError) work.batch.refuse_bad_id();
-    if (group != nullptr) {
-      group->look_up({work.binding->routes, work.batch, work.matrices, std::cref(at_hand)});
-    }
-    work.counters.count_ids(work.batch, bad_ids);
-    return bad_ids;
-  }
-
   const std::shared_ptr<SharedState> shared;
   LiveWeights& live;
-  Group* const group;
+  CollectiveClient* const group;
   const std::shared_ptr<Selection> selection;
-  const std::shared_ptr<OutputPool> output_pool;
 };
 
 ShardedModel ShardedModel::load(Model model, Topology topology, const ShardingPlan& plan,
@@ -137,53 +133,21 @@ ShardedModel ShardedModel::load(Model model, Topology topology, const ShardingPl
 
 Outputs ShardedModel::forward(const Batch& batch, const GpuCall& on_gpu) const {
   Outputs outputs;
-  engine_->request([&](Workspace& work) {
-    if (work.binding->on_gpus) {
-      outputs = work.binding->on_gpus->forward(batch, on_gpu, {work.batch, work.counters});
-      return;
-    }
-    outputs = {engine_->selection->layout()};
-    const OutputLayout& layout = *outputs.layout;
-    work.batch.bind(batch);
-    work.matrices.clear();
-    outputs.matrices.reserve(layout.matrices.size());
-    for (size_t m = 0; m < layout.matrices.size(); ++m) {
-      OutputTensor& tensor =
-          outputs.matrices.emplace_back(OutputTensor{engine_->output_pool->matrix(
-              layout.dtype, work.batch.rows_of(m), layout.matrices[m].columns)});
-      if (layout.matrices[m].is_sequence) tensor.lengths = work.batch.sequence_lengths(m);
-      work.matrices.push_back(tensor.values.view);
-    }
-    outputs.skipped_ids = engine_->look_up_on_host(work);
-  });
+  engine_->request([&](Runner& runner) { outputs = runner.forward(batch, on_gpu); });
   return outputs;
 }
 
 int64_t ShardedModel::forward_into(const Batch& batch, std::span<const MutableTensorView> matrices,
                                    const GpuCall& on_gpu) const {
   int64_t skipped_ids = 0;
-  engine_->request([&](Workspace& work) {
-    if (work.binding->on_gpus) {
-      skipped_ids =
-          work.binding->on_gpus->forward_into(batch, matrices, on_gpu, {work.batch, work.counters});
-      return;
-    }
-    work.batch.bind(batch);
-    work.matrices.clear();
-    check_output_buffers(matrices, layout(), work.batch, DeviceId{});
-    // The kernels write whole rows, so a buffer with scattered columns is filled by way of a copy.
-    std::vector<std::pair<Tensor, MutableTensorView>> staged;
-    for (const MutableTensorView& view : matrices) {
-      if (!view.rows_are_contiguous()) {
-        staged.emplace_back(engine_->output_pool->matrix(view.type, view.rows(), view.columns()),
-                            view);
-      }
-      work.matrices.push_back(view.rows_are_contiguous() ? view : staged.back().first.view);
-    }
-    skipped_ids = engine_->look_up_on_host(work);
-    for (const auto& [copy, view] : staged) copy_elements(copy.view, view);
-  });
+  engine_->request(
+      [&](Runner& runner) { skipped_ids = runner.forward_into(batch, matrices, on_gpu); });
   return skipped_ids;
+}
+
+Snapshot ShardedModel::pin() const {
+  engine_->shared->require_usable();
+  return Snapshot(engine_->live.pins().pin());
 }
 
 ChangeReport ShardedModel::update_rows(std::string_view table, const TensorView& ids,
@@ -197,6 +161,7 @@ ChangeReport ShardedModel::update_rows(std::string_view table, const TensorView&
 
   const std::lock_guard lock(engine_->shared->changing);
   const StagedRows staged(*engine_->live.current()->weights, update);
+  const Pins::Exclusion unpinned(engine_->live.pins(), engine_->shared->options.pin_timeout);
   check_interrupt();
   ChangeReport report = engine_->live.write({&staged, 1});
   report.pruned_ids = staged.pruned_ids();
@@ -215,7 +180,11 @@ ChangeReport ShardedModel::reload(const WeightSource& source,
   return engine_->shared->reload({.source = &source, .plan = plan, .progress = progress});
 }
 
-ServingStats ShardedModel::stats() const { return engine_->live.stats(); }
+ServingStats ShardedModel::stats() const {
+  ServingStats stats = engine_->shared->registry.read();
+  engine_->live.add_to(stats);
+  return stats;
+}
 
 void ShardedModel::sit_out() const {
   if (engine_->group != nullptr && !engine_->shared->left_behind) engine_->group->sit_out();
@@ -233,24 +202,19 @@ void ShardedModel::serve() const {
 }
 
 std::vector<int64_t> ShardedModel::output_rows(const Batch& batch, const GpuCall& on_gpu) const {
-  const Selection::Loan work = engine_->selection->lend();
-  if (work->binding->on_gpus) return work->binding->on_gpus->output_rows(batch, on_gpu);
-  work->batch.bind(batch);
-  std::vector<int64_t> rows(layout().matrices.size());
-  for (size_t m = 0; m < rows.size(); ++m) rows[m] = work->batch.rows_of(m);
-  return rows;
+  return engine_->selection->lend()->runner->output_rows(batch, on_gpu);
 }
 
 DeviceId ShardedModel::output_device(const Batch& batch) const {
   if (topology().compute_device == DeviceType::kCpu) return {};
-  return engine_->selection->lend()->binding->on_gpus->output_device(batch);
+  return engine_->selection->lend()->runner->output_device(batch);
 }
 
 int64_t ShardedModel::check_deferred() const {
   if (topology().compute_device == DeviceType::kCpu) return 0;
   engine_->shared->require_usable();
   const PhaseFairMutex::ReadLock reading(engine_->live.weights_mutex());
-  return engine_->selection->lend()->binding->on_gpus->check_deferred();
+  return engine_->selection->lend()->runner->check_deferred();
 }
 
 ShardedModel ShardedModel::select(const OutputSpec& spec) const {

@@ -21,39 +21,34 @@
 #include "shardwright/core/progress.h"
 #include "shardwright/core/topology.h"
 #include "shardwright/core/weight_source.h"
-#include "shardwright/sharding/types/gpu_call.h"
-#include "shardwright/sharding/types/group_options.h"
-#include "shardwright/sharding/types/outputs.h"
-#include "shardwright/sharding/types/stats.h"
+#include "shardwright/sharding/device/gpu_call.h"
+#include "shardwright/sharding/group_options.h"
+#include "shardwright/sharding/outputs.h"
+#include "shardwright/sharding/stats.h"
+#include "shardwright/sharding/types/runtime_options.h"
 
 namespace shardwright {
 
-// What becomes of an id that is outside its table and is not -1.
-enum class BadIds {
-  kError,  // The call throws, naming the feature, the sample and the id.
-  kSkip,   // It is treated as -1, and counted.
-};
-constexpr auto enum_names(BadIds) { return std::array{"error", "skip"}; }
+// Keeps a model's weights as they are, until it and all its copies have been dropped. Any thread
+// may drop it.
+class Snapshot {
+ public:
+  Snapshot() = default;
 
-struct RuntimeOptions {
-  BadIds bad_ids = BadIds::kError;
-  int threads = 0;                     // For the default executor; 0 is one per CPU.
-  std::shared_ptr<Executor> executor;  // Replaces the default executor.
-  ProgressCallback load_progress;
-  GroupOptions group;
-  GpuOptions gpu;
-  // How reload() opens a checkpoint for the model. shard_quant_model() fills it in.
-  std::function<std::shared_ptr<const WeightSource>(const std::filesystem::path&, const Model&)>
-      open_checkpoint;
+ private:
+  friend class ShardedModel;
+  explicit Snapshot(std::shared_ptr<const void> pin) : pin_(std::move(pin)) {}
+
+  std::shared_ptr<const void> pin_;
 };
 
 // A handle: copies share the weights, which are freed with the last of them. Every method may be
 // called from many threads at once. A call that throws leaves the model ready for the next.
 //
-// In a group, every rank calls load(). Each forward() or forward_into() is then a turn, which the
-// other ranks must take too, by one of those, sit_out(), serve() or stop(). A batch that is refused
-// still takes its turn. update_rows() and reload() are not turns: one rank calls them, or all do,
-// and the others take part from within their next turn.
+// In a group, every rank calls load(). Each forward() or forward_into() is then one turn, and every
+// other rank must take that turn too: with one of those, sit_out(), serve() or stop(). A refused
+// batch still takes its turn. Only one rank needs to call update_rows() or reload(). The others
+// join in during their next turn.
 class ShardedModel {
  public:
   // Completes and validates the model, the topology and the plan, and only then loads the shards
@@ -69,6 +64,10 @@ class ShardedModel {
   // throws for a bad id, the views hold no meaningful values.
   int64_t forward_into(const Batch& batch, std::span<const MutableTensorView> matrices,
                        const GpuCall& on_gpu = {}) const;
+
+  // Makes several calls, through any handles, see one version: updates and reloads wait until the
+  // snapshot is dropped. In a group, the version is fixed by the first batch after this call.
+  [[nodiscard]] Snapshot pin() const;
 
   // The next three change the weights for every handle, while requests go on; docs/serving.md has
   // the rules. A request sees one version throughout. If they throw, nothing has changed on any
@@ -88,7 +87,7 @@ class ShardedModel {
   ChangeReport reload(const WeightSource& source, const std::optional<ShardingPlan>& plan = {},
                       const ProgressCallback& progress = {}) const;
 
-  // It holds no request up.
+  // It does not delay any request.
   ServingStats stats() const;
 
   // For calls on GPUs that did not wait: those under GpuOptions::defer_errors, and replays of a

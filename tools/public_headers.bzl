@@ -60,5 +60,6 @@ PUBLIC_HEADERS = [
     "sharding/types/gpu_call.h",
     "sharding/types/group_options.h",
     "sharding/types/outputs.h",
+    "sharding/types/runtime_options.h",
     "sharding/types/stats.h",
 ]

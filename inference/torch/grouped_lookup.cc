@@ -14,6 +14,7 @@
 #include "shardwright/core/batch_ops.h"
 #include "shardwright/core/batch_shape.h"
 #include "shardwright/core/error.h"
+#include "shardwright/core/routing.h"
 #include "shardwright/inference/torch/collection_tables.h"
 #include "shardwright/inference/torch/current_stream.h"
 #include "shardwright/inference/torch/tensor_bridge.h"
@@ -29,9 +30,7 @@ struct FloatFeature {
   const FloatTable* tensors;
 
   const std::string& key() const { return table.config->feature_names[feature]; }
-  bool needs_weights() const {
-    return table.config->is_weighted && table.module->kind == ModuleKind::kPooled;
-  }
+  bool needs_weights() const { return takes_batch_weights(*table.config, table.module->kind); }
 
   void check_table() const {
     const at::Tensor& weight = tensors->weight;

@@ -14,12 +14,12 @@
 #include <vector>
 
 #include "shardwright/core/error.h"
+#include "shardwright/core/find_table.h"
 #include "shardwright/core/interrupt.h"
 #include "shardwright/python/native/arrays.h"
 #include "shardwright/python/native/bindings.h"
 #include "shardwright/python/native/python_weights.h"
 #include "shardwright/sharding/sharded_model.h"
-#include "shardwright/sharding/store/row_update.h"
 
 namespace shardwright::python {
 namespace {

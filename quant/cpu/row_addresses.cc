@@ -41,7 +41,7 @@ bool find_vectors(const ResidentColumns& table, std::span<const Id> ids, const s
   const hn::RepartitionToNarrow<hn::RebindToUnsigned<Words>> halves;
   const int64_t stride_bytes = table.row_stride_bytes;
   const auto stride = hn::BitCast(halves, hn::Set(d, stride_bytes));
-  const auto last_id = hn::Set(d, table.id_count - 1);
+  const auto last_id = hn::Set(d, table.rows - 1);
   const auto first_origin = hn::Set(d, origin_of(table.segments.front(), stride_bytes));
   const auto later_segments = std::span(table.segments).subspan(1);
   auto signs = hn::Zero(d);  // Negative once an id is outside the table.
@@ -84,7 +84,7 @@ constexpr int64_t kWidestRowBytes = row_bytes(DataType::kFp32, kMaxEmbeddingDim)
 // What a pruned or bad id reads. It is never written; not being const keeps it out of the binary.
 alignas(64) std::byte zeros[kWidestRowBytes + kRowOverreadBytes];
 
-// Writes the address of each id's row, which `locate` finds, or gives as null if it was pruned.
+// Writes the address of each id's row, which `locate` finds, unless its segment has no memory.
 // Returns the number of bad ids.
 template <typename Id, typename Locate>
 int64_t resolve_with(const TensorView& ids, int64_t id_count, const std::byte** rows,
@@ -121,20 +121,14 @@ int64_t resolve(const ResidentColumns& table, const TensorView& ids, const std::
     at = segment.rows + (row - segment.first_row) * stride;
     return true;
   };
-  const auto remapped = [&](int64_t id, const std::byte*& at) {
-    const int64_t row = index_at(*table.remapping, id);
-    return row != kPrunedId && in_any_shard(row, at);
-  };
-  if (table.remapping) return resolve_with<Id>(ids, table.id_count, rows, weights, remapped);
-  if (segments.size() > 1)
-    return resolve_with<Id>(ids, table.id_count, rows, weights, in_any_shard);
-  return resolve_with<Id>(ids, table.id_count, rows, weights, in_one_shard);
+  if (segments.size() > 1) return resolve_with<Id>(ids, table.rows, rows, weights, in_any_shard);
+  return resolve_with<Id>(ids, table.rows, rows, weights, in_one_shard);
 }
 
 // The usual case: a few shards, all at hand, and ids that fill a vector and fit 32 bits.
 bool suits_vectors(const ResidentColumns& table, const TensorView& ids) {
-  return ids.rows() >= 16 && ids.is_contiguous() && !table.remapping &&
-         table.id_count <= UINT32_MAX && table.segments.size() <= 4 &&
+  return ids.rows() >= 16 && ids.is_contiguous() && table.rows <= UINT32_MAX &&
+         table.segments.size() <= 4 &&
          std::ranges::all_of(table.segments, [](const RowSegment& part) { return part.rows; });
 }
 

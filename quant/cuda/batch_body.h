@@ -89,4 +89,15 @@ SHARDWRIGHT_BODY void run_block(const CheckInverseKernel& kernel, Block& block) 
   });
 }
 
+template <typename Block>
+SHARDWRIGHT_BODY void run_block(const CheckOffsetsKernel& kernel, Block& block) {
+  run_task(kernel.table, block, [&](const CheckOffsetsTask& task, int64_t bag) {
+    if (bag > task.bags) return;
+    const int64_t offset = load(task.offsets + bag);
+    const bool is_in_order =
+        bag == task.bags ? offset == task.ids : offset <= load(task.offsets + bag + 1);
+    if (!is_in_order || (bag == 0 && offset != 0)) report_malformed(task.faults, Faults::kLengths);
+  });
+}
+
 }  // namespace shardwright::cuda

@@ -47,6 +47,22 @@ struct CheckInverseKernel {
   int64_t blocks() const { return ceil_div(keys * samples, kBlockThreads); }
 };
 
+// Reports Faults::kLengths unless the offsets rise from 0 to `ids`.
+struct CheckOffsetsTask {
+  const int64_t* offsets = nullptr;  // [bags + 1]
+  int64_t bags = 0;
+  int64_t ids = 0;
+  Faults* faults = nullptr;
+
+  int64_t threads() const { return bags + 1; }
+};
+
+struct CheckOffsetsKernel {
+  TaskTable<CheckOffsetsTask> table;
+
+  int64_t blocks() const { return table.blocks; }
+};
+
 // Which ids of some bags go to one shard.
 struct IdSelection {
   const int64_t* offsets = nullptr;  // [bags + 1] into the batch's ids.
@@ -177,9 +193,10 @@ struct QuantizeKernel {
   int64_t blocks() const { return ceil_div(rows, kRowsPerBlock); }
 };
 
-using Kernel = std::variant<ScanKernel, CheckInverseKernel, LookupKernel, PlainBagsKernel,
-                            OneIdBagsKernel, LongBagsKernel, SmallCallKernel, CountKernel,
-                            PackKernel, AssembleKernel, ExpandKernel, CopyKernel, QuantizeKernel>;
+using Kernel =
+    std::variant<ScanKernel, CheckInverseKernel, CheckOffsetsKernel, LookupKernel, PlainBagsKernel,
+                 OneIdBagsKernel, LongBagsKernel, SmallCallKernel, CountKernel, PackKernel,
+                 AssembleKernel, ExpandKernel, CopyKernel, QuantizeKernel>;
 
 inline int64_t blocks_of(const Kernel& kernel) {
   return std::visit([](const auto& args) { return args.blocks(); }, kernel);

@@ -3,16 +3,16 @@
 #include <algorithm>
 #include <utility>
 
+#include "shardwright/comm/round.h"
 #include "shardwright/comm/together.h"
 #include "shardwright/core/error.h"
-#include "shardwright/sharding/collective/round_exchange.h"
 #include "shardwright/sharding/collective/share_rows.h"
 
 namespace shardwright {
 namespace {
 
-// Between the meetings of a reload. It doubles while there is nothing to exchange. A meeting costs
-// requests two headers, so the longest leaves them nearly all of the time.
+// Between the steps of a reload. It doubles while there is nothing to exchange. A step costs
+// requests two headers, so the longest interval leaves them nearly all of the time.
 constexpr std::chrono::microseconds kShortestInterval(500);
 constexpr std::chrono::milliseconds kLongestInterval(32);
 
@@ -23,16 +23,22 @@ std::exception_ptr lost_step() {
 
 }  // namespace
 
-void ChangeCoordinator::hold(std::span<const ChangeKind> kind, ChangeRequest* own) {
-  const auto is_on_agenda = [&](ChangeKind item) { return std::ranges::count(kind, item) > 0; };
-  const auto if_own = [&](ChangeKind item) {
-    return own != nullptr && own->kind == item ? own : nullptr;
+void ChangeCoordinator::apply(const ChangePending& pending, ChangeRequest* own) {
+  const auto is_asked = [&](ChangeKind kind) {
+    return std::ranges::count(pending.kinds, kind) > 0;
   };
-  if (is_on_agenda(ChangeKind::kUpdate)) update(if_own(ChangeKind::kUpdate));
-  if (is_on_agenda(ChangeKind::kStartReload)) {
+  const auto if_own = [&](ChangeKind kind) {
+    return own != nullptr && own->kind == kind ? own : nullptr;
+  };
+  if (is_asked(ChangeKind::kUpdate)) {
+    if (!pending.is_pinned) update(if_own(ChangeKind::kUpdate));
+    live_.pins().delay_new_pins(pending.is_pinned);
+  }
+  if (is_asked(ChangeKind::kStartReload)) {
     start_reload(if_own(ChangeKind::kStartReload));
-  } else if (is_on_agenda(ChangeKind::kContinueReload)) {
-    if (const auto failure = error_of([&] { continue_reload(); })) call_off_reload(failure);
+  } else if (is_asked(ChangeKind::kContinueReload)) {
+    const auto failure = error_of([&] { continue_reload(pending.is_pinned); });
+    if (failure) cancel_reload(failure);
   }
 }
 
@@ -48,12 +54,13 @@ void ChangeCoordinator::update(ChangeRequest* own) {
 }
 
 void ChangeCoordinator::start_reload(ChangeRequest* own) {
-  call_off_reload(lost_step());
+  cancel_reload(lost_step());
   reloaded_ = {};
+  pinned_since_.reset();
   if (own != nullptr) own->outcome = reloaded_.get_future();
   try {
     Round round(*options_.group.communicator, "reload");
-    reload_.emplace(round, own ? own->order : nullptr, live_, options_);
+    reload_.emplace(round, own ? own->reload : nullptr, live_, options_);
   } catch (...) {
     reloaded_.set_exception(std::current_exception());
   }
@@ -61,7 +68,7 @@ void ChangeCoordinator::start_reload(ChangeRequest* own) {
   next_due_ = Clock::now() + interval_;
 }
 
-void ChangeCoordinator::continue_reload() {
+void ChangeCoordinator::continue_reload(bool is_pinned) {
   const Clock::time_point paused = Clock::now();
   Communicator& communicator = *options_.group.communicator;
   Round round(communicator, "reload");
@@ -74,6 +81,15 @@ void ChangeCoordinator::continue_reload() {
     next_due_ = Clock::now() + interval_;
     return;
   }
+  live_.pins().delay_new_pins(is_pinned);
+  if (is_pinned) {
+    pinned_since_ = pinned_since_.value_or(paused);
+    round.exchange_headers(HeaderPayload{}, error_of([&] {
+                             Pins::check_timeout(*pinned_since_, options_.pin_timeout);
+                           }));
+    next_due_ = Clock::now() + kShortestInterval;
+    return;
+  }
   Outcome outcome{.retired = live_.current()};
   or_abandon(round, "swap", [&] {
     outcome.report = live_.replace(std::move(progress.loaded), paused);
@@ -83,7 +99,7 @@ void ChangeCoordinator::continue_reload() {
   std::exchange(reloaded_, {}).set_value(std::move(outcome));
 }
 
-void ChangeCoordinator::call_off_reload(const std::exception_ptr& reason) {
+void ChangeCoordinator::cancel_reload(const std::exception_ptr& reason) {
   if (!reload_) return;
   reload_.reset();
   reloaded_.set_exception(error_of([&] {

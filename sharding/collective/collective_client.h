@@ -1,10 +1,11 @@
-// One rank's part in serving: the rounds of requests, and the meetings at which weights change.
+// The client of a rank in a group of processes. The ranks move in lock step.
 //
-// A round is a header, then ids, then outputs, and leaves out a step in which nothing would move.
-// Every rank is in every round, whether it has a batch, has a bad one, or is only serving.
+// A round is a header from every rank to every rank, and then the steps of round_exchange.h. Every
+// rank is in every round, and serves the others within it. A turn is one request of each rank, or
+// none: it lasts as many rounds as the longest request has micro-batches.
 //
-// Any rank's header may call a meeting instead. All then attend, from whichever call they are in,
-// and afterwards start that call over. So a meeting is not a turn, and no request spans one.
+// Ranks apply weight changes between turns. A header can ask for one. Every rank then takes part,
+// from whichever call it is in, and afterwards restarts that call on the new weights.
 
 #pragma once
 
@@ -17,86 +18,81 @@
 #include <thread>
 #include <vector>
 
-#include "shardwright/comm/round.h"
+#include "shardwright/core/fair_mutex.h"
 #include "shardwright/sharding/collective/change_coordinator.h"
-#include "shardwright/sharding/collective/fair_mutex.h"
-#include "shardwright/sharding/collective/host_carrier.h"
+#include "shardwright/sharding/collective/round_exchange.h"
 
 namespace shardwright {
 
-// Any thread may call. Calls take turns. Its arguments must outlive it.
-class Group {
+// Any thread may call, and calls run one after the other. Its arguments must outlive it.
+class CollectiveClient final : public ShardClient {
  public:
-  // What look_up() throws to run(), if there is a meeting first.
-  struct ChangePending {
-    std::vector<ChangeKind> kind;  // By rank.
-  };
+  using MakeService = std::function<std::unique_ptr<ShardService>(const Version&)>;
 
-  Group(LiveWeights& live, const RuntimeOptions& options);
-  Group(const Group&) = delete;
-  Group& operator=(const Group&) = delete;
+  CollectiveClient(LiveWeights& live, const RuntimeOptions& options, MakeService make_service);
+  CollectiveClient(const CollectiveClient&) = delete;
+  CollectiveClient& operator=(const CollectiveClient&) = delete;
   // Stops, if other ranks are waiting for that.
-  ~Group();
+  ~CollectiveClient() override;
 
-  RouteOptions route_options() const { return route_options_; }
-
-  // Runs a request, which calls look_up() once, with the group to itself. One that throws before
-  // that still takes its turn; under same_batch all ranks then fail with it.
+  // Takes one turn, within which `request` may use ShardClient's methods. A request that throws
+  // still takes its turn. Under same_batch all ranks then fail with it.
   void run(const std::function<void()>& request);
-
-  // These three are only for such a request.
-  const CarrierSetup& carrier_setup() const { return setup_; }
-  void look_up(const Request& request);
-  // With a carrier that has been given its batch.
-  void look_up(Carrier& carrier);
-
-  // Takes the rank's turn without a batch.
   void sit_out();
 
-  // Answers the others until every rank has called this.
+  // Serves the others until every rank has called this.
   void leave();
 
   // Both wait for a reload that is under way. `error` is why the update is no good.
   ChangeReport update_rows(const RowUpdate& update, const std::exception_ptr& error);
-  ChangeReport reload(const ReloadRequest& order);
+  ChangeReport reload(const ReloadRequest& request);
+
+  int64_t room_bytes(int rank) const override { return version_->quotas[rank]; }
+  int64_t label_bytes() const override { return same_batch_ ? 0 : kShardLookupBytes; }
 
  private:
-  struct Status;
+  struct Header;
   using Clock = std::chrono::steady_clock;
+
+  void start(const MicroBatch& batch) override;
+  void finish() override;
 
   void adopt_version();
   void require_running() const;
-  // Returns false if `step` was summoned to a meeting, which has then been held.
-  bool try_step(const std::function<void()>& step);
-  // Rounds until no rank has more of a batch. Returns whether every rank is leaving.
-  bool take_turn(Carrier& carrier, bool has_batch, bool leaving,
-                 const std::exception_ptr& error = {});
-  bool take_empty_turn(bool leaving, const std::exception_ptr& error = {});
-  // `asker` is null unless this rank has a piece in the round.
-  std::vector<Status> exchange_headers(Round& round, Status own, const Carrier* asker,
+  // Returns false if a change interrupted the turn. The change has then been applied.
+  bool try_turn(const std::function<void()>& request);
+  void start_round(Header own, std::span<const RankMessage> messages,
+                   const std::exception_ptr& error);
+  // Throws ChangePending if any rank asks for a change.
+  std::vector<Header> exchange_headers(Round& round, Header own,
+                                       std::span<const RankMessage> messages,
                                        const std::exception_ptr& error) const;
-  ChangeReport propose(ChangeRequest request);
-  void call_meeting(ChangeRequest& own);
-  void attend(const ChangePending& pending, ChangeRequest* own);
+  ChangeReport make_change(ChangeRequest request);
+  void ask_for_change(ChangeRequest& own);
+  void apply_change(const ChangePending& pending, ChangeRequest* own);
   void start_watching();
   void watch();
 
   LiveWeights& live_;
   const RuntimeOptions& options_;
   Communicator& communicator_;
-  const RouteOptions route_options_;
+  const bool same_batch_;
+  const MakeService make_service_;
 
   FairMutex mutex_;  // Guards all that follows.
-  CarrierSetup setup_;
-  uint64_t digest_ = 0;                 // The version's.
-  std::optional<HostCarrier> on_host_;  // Unless the rank is a GPU.
+  std::shared_ptr<const Version> version_;
+  std::unique_ptr<ShardService> service_;
+  std::optional<RoundExchange> exchange_;
   ChangeCoordinator changes_;
-  bool has_taken_turn_ = false;  // The request that is running.
-  bool is_leaving_ = false;      // It has called leave(), and answers until all have.
+  std::unique_ptr<Round> round_;  // Between start() and finish().
+  bool is_last_round_ = false;    // Of its turn.
+  bool is_turn_over_ = false;
+  bool is_leaving_ = false;  // This rank has called leave(), and serves until all have.
+  bool are_all_leaving_ = false;
   bool stopped_ = false;
 
-  // A thread of the group's own keeps a reload going. And a rank that serves waits in a round, and
-  // cannot tell idle from dead, so the others take empty turns there while they have no calls.
+  // A thread of the client's own keeps a reload going. It also sends heartbeats: a rank that only
+  // serves cannot tell an idle peer from a dead one, so idle peers take empty turns.
   bool has_heartbeat_ = false;
   Clock::time_point last_turn_ = Clock::now();
   std::condition_variable_any changed_;

@@ -1,7 +1,6 @@
 #include "shardwright/sharding/collective/fingerprint.h"
 
 #include <algorithm>
-#include <bit>
 #include <vector>
 
 #include "shardwright/core/digest.h"
@@ -68,37 +67,6 @@ uint64_t digest_weights(const WeightSource& source, std::span<const TableReader>
   }
   for (const TableReader& reader : readers) {
     for (const std::string& name : reader.tensor_names()) add_sample(source, name, digest);
-  }
-  return digest.value();
-}
-
-uint64_t digest_request(const Routes& routes, const BoundBatch& bound) {
-  Digest digest;
-  for (const Ask& ask : routes.asks) {
-    digest.add(ask.table).add(ask.stripe_index).add(ask.table_feature).add(ask.answer_type);
-  }
-  const std::vector<std::string_view>& features = routes.schedule->features;
-  std::vector<bool> weighted(features.size());
-  for (const Demand& demand : routes.schedule->demands) {
-    if (demand.needs_weights) weighted[demand.feature] = true;
-  }
-  const Batch& batch = bound.batch();
-  digest.add(bound.samples());
-  for (size_t f = 0; f < features.size(); ++f) {
-    const KeyRange& range = bound.range_of(f);
-    digest.add(range.bags);
-    if (bound.is_expanded(f)) {
-      for_each_index(batch.inverse_indices->row(static_cast<int64_t>(bound.key_of(f))),
-                     [&](int64_t bag) { digest.add(bag); });
-    }
-    BagLengths(batch).visit([&](const auto& length_of) {
-      for (int64_t bag = 0; bag < range.bags; ++bag) digest.add(length_of(range.first_bag + bag));
-    });
-    for_each_index(batch.values.slice_rows(range.first_id, range.ids),
-                   [&](int64_t id) { digest.add(id); });
-    for (int64_t i = 0; weighted[f] && i < range.ids; ++i) {
-      digest.add(std::bit_cast<uint32_t>(float_at(*batch.weights, range.first_id + i)));
-    }
   }
   return digest.value();
 }

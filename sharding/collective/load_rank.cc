@@ -14,8 +14,8 @@
 #include "shardwright/quant/cuda/gpu.h"
 #include "shardwright/quant/table_chunks.h"
 #include "shardwright/sharding/collective/fingerprint.h"
-#include "shardwright/sharding/collective/message.h"
 #include "shardwright/sharding/collective/scatter_weights.h"
+#include "shardwright/sharding/lookup/message.h"
 #include "shardwright/sharding/store/gpu_ranks.h"
 
 namespace shardwright {
@@ -23,23 +23,27 @@ namespace {
 
 std::vector<int64_t> count_quotas(const Model& model, const Topology& topology,
                                   const Placement& placement, int64_t least_bytes) {
-  const int askers = topology.serving == Serving::kPerRank ? topology.world_size : 1;
-  const int64_t fixed_bytes = sizeof(Question) + kAnswerAlignment;
-  std::vector<int64_t> quotas(topology.world_size, sizeof(MessageHead) + sizeof(int64_t));
+  const int callers = topology.serving == Serving::kPerRank ? topology.world_size : 1;
+  constexpr int64_t kPaddingBytes = 2 * 8 + kResponseAlignment;  // Of one lookup, at most.
+  std::vector<int64_t> quotas(topology.world_size);
   const std::vector<TableRef> tables = list_tables(model);
   for (size_t t = 0; t < tables.size(); ++t) {
     const TableConfig& table = *tables[t].config;
-    // Replicas that only some ranks have are asked for, like any other shard.
-    const bool on_all_ranks = placement[t].sharding_type == ShardingType::kReplicated &&
-                              std::ssize(placement[t].shards) == topology.world_size;
-    for (const Shard& shard : on_all_ranks ? std::span<const Shard>() : placement[t].shards) {
+    const auto& [type, shards] = placement[t];
+    const auto count = static_cast<int>(shards.size());
+    // A rank that has a replica does not call another.
+    const int own_callers = type == ShardingType::kReplicated
+                                ? std::min(callers, topology.world_size - count)
+                                : callers;
+    for (const Shard& shard : own_callers == 0 ? std::span<const Shard>() : shards) {
       const int64_t bytes =
-          shard_buffer_bytes(table, ShardingType::kTableWise, shard, topology, model.batch_size);
-      quotas[shard.rank] = saturating_add(
-          quotas[shard.rank], bytes / askers + std::ssize(table.feature_names) * fixed_bytes);
+          shard_buffer_bytes(table, type, shard, topology, model.batch_size, count);
+      quotas[shard.rank] =
+          saturating_add(quotas[shard.rank],
+                         bytes / own_callers + std::ssize(table.feature_names) * kPaddingBytes);
     }
   }
-  for (int64_t& quota : quotas) quota = std::max(quota, least_bytes / askers);
+  for (int64_t& quota : quotas) quota = std::max(quota, least_bytes / callers);
   return quotas;
 }
 
@@ -135,7 +139,7 @@ Version load_rank(LoadInputs inputs, const RuntimeOptions& options) {
   std::vector<bool> has_remapping;
   {
     Round round(communicator, "load");
-    loaded.digest = agree(round, fingerprint, group.source_rank);
+    loaded.id.load_digest = agree(round, fingerprint, group.source_rank);
     if (!on_gpus)
       require_room_for_neighbours(round, rank_footprints(model, loaded.topology, placement));
     has_remapping =

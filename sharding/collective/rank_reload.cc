@@ -4,17 +4,17 @@
 #include <cstring>
 #include <string>
 
+#include "shardwright/comm/round.h"
 #include "shardwright/comm/together.h"
 #include "shardwright/core/error.h"
 #include "shardwright/sharding/collective/load_rank.h"
-#include "shardwright/sharding/collective/round_exchange.h"
 
 namespace shardwright {
 namespace {
 
-// An order as it travels: int64 numbers for the plan, and then the checkpoint's path.
-std::string encode(const Version& placed, const ReloadRequest& order) {
-  std::vector<int64_t> numbers = {order.source != nullptr, placed.topology.row_alignment};
+// A request as it travels: int64 numbers for the plan, and then the checkpoint's path.
+std::string encode(const Version& placed, const ReloadRequest& request) {
+  std::vector<int64_t> numbers = {request.source != nullptr, placed.topology.row_alignment};
   for (const TablePlacement& table : placed.placement) {
     numbers.insert(numbers.end(),
                    {static_cast<int64_t>(table.sharding_type), std::ssize(table.shards)});
@@ -25,19 +25,19 @@ std::string encode(const Version& placed, const ReloadRequest& order) {
   }
   return std::string(reinterpret_cast<const char*>(numbers.data()),
                      numbers.size() * sizeof(int64_t)) +
-         order.checkpoint.string();
+         request.checkpoint.string();
 }
 
 ReloadRequest decode(std::string_view text, const LiveWeights& live) {
   const auto next = [&] {
     int64_t number = 0;
-    if (text.size() < sizeof(number)) fail(ErrorKind::kInternal, "a reload's order is cut short");
+    if (text.size() < sizeof(number)) fail(ErrorKind::kInternal, "a reload's request is cut short");
     std::memcpy(&number, text.data(), sizeof(number));
     text.remove_prefix(sizeof(number));
     return number;
   };
-  ReloadRequest order;
-  if (next() != 0) order.source = &no_weights();
+  ReloadRequest request;
+  if (next() != 0) request.source = &no_weights();
   Topology topology = live.topology();
   topology.row_alignment = next();
   Placement placement(list_tables(live.model()).size());
@@ -47,16 +47,16 @@ ReloadRequest decode(std::string_view text, const LiveWeights& live) {
       table.shards.push_back({{next(), next(), next(), next()}, static_cast<int>(next())});
     }
   }
-  order.plan = to_plan(live.model(), topology, placement);
-  order.checkpoint = text;
-  return order;
+  request.plan = to_plan(live.model(), topology, placement);
+  request.checkpoint = text;
+  return request;
 }
 
 enum class Stage : int64_t { kWorking, kWaiting, kLoaded, kFailed };
 
 }  // namespace
 
-RankReload::RankReload(Round& round, const ReloadRequest* order, const LiveWeights& live,
+RankReload::RankReload(Round& round, const ReloadRequest* request, const LiveWeights& live,
                        const RuntimeOptions& options)
     : live_(live),
       serving_(live.current()),
@@ -65,7 +65,7 @@ RankReload::RankReload(Round& round, const ReloadRequest* order, const LiveWeigh
                                              options.group.communicator->world_size())) {
   options_.group.communicator =
       std::make_shared<Communicator>(Backends{channel_}, options.group.communicator->timeout());
-  take_orders(round, order);
+  share_request(round, request);
   or_abandon(round, "loading", [&] {
     loader_ = std::jthread([this] {
       failure_ = error_of([&] { load(); });
@@ -76,38 +76,38 @@ RankReload::RankReload(Round& round, const ReloadRequest* order, const LiveWeigh
 
 RankReload::~RankReload() { channel_->close(); }
 
-void RankReload::take_orders(Round& round, const ReloadRequest* own) {
+void RankReload::share_request(Round& round, const ReloadRequest* own) {
   std::string text;
   round.exchange_headers(HeaderPayload{}, error_of([&] {
                            if (own == nullptr) return;
-                           order_ = *own;
-                           if (!order_.plan) order_.plan = serving_->plan();
+                           request_ = *own;
+                           if (!request_.plan) request_.plan = serving_->plan();
                            LoadInputs inputs =
-                               live_.reload_inputs(*serving_, *order_.plan, no_weights());
-                           text = encode(place_version(inputs), order_);
+                               live_.reload_inputs(*serving_, *request_.plan, no_weights());
+                           text = encode(place_version(inputs), request_);
                          }));
   const std::vector<std::string> texts = round.gather_text(text);
   round.exchange_headers(HeaderPayload{}, error_of([&] {
                            const auto leader = std::ranges::find_if_not(texts, &std::string::empty);
                            const ReloadRequest first = decode(*leader, live_);
-                           if (own == nullptr) order_ = first;
+                           if (own == nullptr) request_ = first;
                            std::optional<int>& source_rank = options_.group.source_rank;
-                           const bool reader_has_no_order =
+                           const bool reader_has_no_request =
                                source_rank ? texts[*source_rank].empty()
                                            : std::ranges::any_of(texts, &std::string::empty);
-                           if (first.source != nullptr && reader_has_no_order)
+                           if (first.source != nullptr && reader_has_no_request)
                              source_rank = leader - texts.begin();
                          }));
-  options_.load_progress = order_.progress;
+  options_.load_progress = request_.progress;
 }
 
 void RankReload::load() {
   std::shared_ptr<const WeightSource> source;
   together(*options_.group.communicator, "reload", [&](const GiveUpCheck& /*check*/) {
-    if (options_.group.reads_weights()) source = order_.open(options_, live_.model());
+    if (options_.group.reads_weights()) source = request_.open(options_, live_.model());
   });
   loaded_ = std::make_shared<const Version>(load_rank(
-      live_.reload_inputs(*serving_, *order_.plan, source ? *source : no_weights()), options_));
+      live_.reload_inputs(*serving_, *request_.plan, source ? *source : no_weights()), options_));
 }
 
 RankReload::Progress RankReload::advance(Round& round) {

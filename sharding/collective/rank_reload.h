@@ -14,12 +14,12 @@
 
 namespace shardwright {
 
-// Its arguments, and the order's source, must outlive it. For one thread at a time.
+// Its arguments, and the request's source, must outlive it. For one thread at a time.
 class RankReload {
  public:
-  // All ranks make one in the same round, or all throw. At least one has an order. The others take
+  // All ranks make one in the same round, or all throw. At least one has a request. The others take
   // the first such rank's plan, and open its checkpoint or, if it has none, are sent their shards.
-  RankReload(Round& round, const ReloadRequest* order, const LiveWeights& live,
+  RankReload(Round& round, const ReloadRequest* request, const LiveWeights& live,
              const RuntimeOptions& options);
   RankReload(const RankReload&) = delete;
   RankReload& operator=(const RankReload&) = delete;
@@ -34,13 +34,13 @@ class RankReload {
   Progress advance(Round& round);
 
  private:
-  void take_orders(Round& round, const ReloadRequest* own);
+  void share_request(Round& round, const ReloadRequest* own);
   void load();
 
   const LiveWeights& live_;
   const std::shared_ptr<const Version> serving_;
   RuntimeOptions options_;
-  ReloadRequest order_;  // With a plan.
+  ReloadRequest request_;  // With a plan.
   const std::shared_ptr<SideChannel> channel_;
 
   std::shared_ptr<const Version> loaded_;  // This and the next are the thread's until it is done.

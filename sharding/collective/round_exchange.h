@@ -1,58 +1,71 @@
-// What moves a round's ids and outputs. The group decides when there is a round and tells the ranks
-// its sizes; a carrier does the rest, in host memory or on a GPU.
+// The steps of a round that follow its header: requests go out, each rank serves those that it
+// got, and responses come back. A step in which a rank would move nothing is left out there.
+//
+// Under same_batch no requests travel. Each rank serves its own, and sends the response to all.
+//
+// Between GPUs only the header and the ShardLookups pass through a host. The back end has streams
+// of its own, so it is given a block only once the stream that fills the block has finished.
 
 #pragma once
 
 #include <cstdint>
-#include <exception>
-#include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
 #include "shardwright/comm/round.h"
-#include "shardwright/sharding/store/resident_weights.h"
+#include "shardwright/quant/cuda/scratch.h"
+#include "shardwright/sharding/lookup/shard_client.h"
+#include "shardwright/sharding/lookup/shard_service.h"
+#include "shardwright/sharding/store/rank_buffers.h"
 
 namespace shardwright {
 
-// What one rank asks of another in a round.
-struct Load {
-  int64_t question_bytes = 0;
-  int64_t answer_bytes = 0;
-  int64_t questions = 0;  // Only between GPUs, whose hosts cannot read a message where it lies.
+// The sizes of one rank's message to another, as the header states them.
+struct MessageSizes {
+  int64_t request_bytes = 0;
+  int64_t response_bytes = 0;
+  int32_t lookups = 0;
+  int32_t skew = 0;
+
+  static MessageSizes of(const RankMessage& message);
 };
 
-struct CarrierSetup {
-  std::shared_ptr<const ResidentWeights> weights;
-  int rank = 0;
-  bool same_batch = false;
-  std::vector<int64_t> quotas;  // As in Version.
-};
-
-// The first three are called only on a rank that has a batch.
-class Carrier {
+// For one thread at a time. It keeps its host buffers from round to round. A failure breaks the
+// group, since other ranks are waiting for this one's data.
+class RoundExchange {
  public:
-  virtual ~Carrier() = default;
+  struct Setup {
+    const ShardService* service = nullptr;
+    cuda::Stream* stream = nullptr;  // The service's, or null on the CPU.
+    int rank = 0;
+    bool same_batch = false;
+  };
 
-  // Makes the batch's next piece ready, and returns whether another follows it.
-  virtual bool advance() = 0;
-  // Under same_batch, for the ranks to compare.
-  virtual uint64_t request_digest() const = 0;
-  virtual Load load_for(int rank) const = 0;
+  explicit RoundExchange(const Setup& setup) : setup_(setup) {}
 
-  // Takes the round's steps after its header: answers heard[r] for each rank r and, if `asking`,
-  // gets the piece answered.
-  virtual void carry(Round& round, std::span<const Load> heard, bool asking) = 0;
+  // `heard` is by sender. `own` are this rank's messages, which must last until finish() returns.
+  // `common` has the version and the deadline of every request.
+  void start(Round& round, std::span<const MessageSizes> heard, std::span<const RankMessage> own,
+             const ShardRequest& common);
+  void finish(Round& round);
+
+ private:
+  void prepare_requests(std::span<const MessageSizes> heard, std::span<const RankMessage> own);
+  void add_received(std::span<const MessageSizes> heard, ShardRequest request);
+  void exchange(Round& round, std::string_view step);
+  void synchronize() const;
+
+  const Setup setup_;
+  RankBuffers on_host_;
+  std::optional<cuda::Scratch> on_gpu_;
+  std::vector<MutableBytes> requests_;  // That this rank serves, by sender.
+  std::vector<MutableBytes> responses_;
+  std::vector<ShardLookup> lookups_;
+  std::vector<ShardRequest> served_;
+  std::vector<Bytes> send_;
+  std::vector<MutableBytes> receive_;
 };
-
-// Work between two steps. A rank that fails there cannot send what the others are waiting for.
-template <typename Work>
-void or_abandon(Round& round, std::string_view step, const Work& work) {
-  try {
-    work();
-  } catch (const std::exception& error) {
-    round.abandon(step, error.what());
-  }
-}
 
 }  // namespace shardwright

@@ -7,7 +7,7 @@
 #include "shardwright/comm/round.h"
 #include "shardwright/quant/cuda/transfer.h"
 #include "shardwright/quant/row_codec.h"
-#include "shardwright/sharding/lookup/rank_buffers.h"
+#include "shardwright/sharding/store/rank_buffers.h"
 
 namespace shardwright {
 namespace {

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "shardwright/comm/round.h"
 #include "shardwright/core/digest.h"
-#include "shardwright/sharding/collective/round_exchange.h"
 
 namespace shardwright {
 namespace {
@@ -24,13 +24,15 @@ int64_t width_of(const ResidentTable& table) {
   return row_bytes(table.table.config->type(), table.table.config->embedding_dim);
 }
 
-// By rank. A pruned table's owners get every id, since the map lies with them.
+// By rank. For a pruned table, every rank that holds a shard gets all the rows: the id map is
+// there.
 std::vector<RowUpdate> route(const ResidentWeights& weights, const RowUpdate& update,
                              size_t ranks) {
   const ResidentTable& table = weights.tables()[update.table];
   std::vector<std::vector<Block>> held(ranks);
-  for (const ResidentTable* written : tables_written(weights, update.table)) {
-    for (const ResidentShard& part : written->shards) held[part.shard.rank].push_back(part.shard);
+  const std::vector<TableShards>& layouts = weights.map()->tables;
+  for (const size_t written : tables_written(weights, update.table)) {
+    for (const Shard& shard : layouts[written].shards) held[shard.rank].push_back(shard);
   }
   const int64_t width = width_of(table);
   std::vector<RowUpdate> parts(ranks, {update.table});
@@ -40,7 +42,8 @@ std::vector<RowUpdate> route(const ResidentWeights& weights, const RowUpdate& up
       const auto has_row = [&](const Block& block) {
         return id >= block.row_offset && id < block.row_offset + block.rows;
       };
-      if (!table.has_remapping && std::ranges::none_of(held[rank], has_row)) continue;
+      if (layouts[update.table].ids.ids_are_rows() && std::ranges::none_of(held[rank], has_row))
+        continue;
       parts[rank].ids.push_back(id);
       const auto row = update.rows.begin() + i * width;
       parts[rank].rows.insert(parts[rank].rows.end(), row, row + width);

@@ -1,45 +1,25 @@
-// Looks up, in this rank's shards, what a round asks of it.
-
 #pragma once
 
-#include <vector>
-
-#include "shardwright/comm/transport.h"
 #include "shardwright/core/executor.h"
-#include "shardwright/sharding/cpu/lookup_pipeline.h"
-#include "shardwright/sharding/cpu/micro_batch.h"
-#include "shardwright/sharding/cpu/work_partitioner.h"
-#include "shardwright/sharding/lookup/rank_buffers.h"
+#include "shardwright/sharding/lookup/shard_service.h"
+#include "shardwright/sharding/store/version.h"
 
 namespace shardwright {
 
-// Reused from round to round.
-class CpuShardService {
+// Its arguments must outlive it.
+class CpuShardService final : public ShardService {
  public:
-  CpuShardService(const ResidentWeights& weights, int world_size)
-      : weights_(&weights), batches_(world_size) {}
-
-  void clear() { jobs_.clear(); }
-
-  // Queues the questions of a message, which it may write to. Throws if the message is not sound.
-  void add_message(int sender, MutableBytes bytes, MutableBytes answer);
-
-  // Queues this rank's legs of a batch that all ranks hold.
-  void add_own_legs(const MicroBatch& piece, const RankBuffers& answers);
-
-  void run(Executor& executor);
+  CpuShardService(const Version& version, int rank, Executor& executor)
+      : ShardService(*version.weights->map(), rank, version.id),
+        weights_(*version.weights),
+        executor_(executor) {}
 
  private:
-  struct Job {
-    const Batch* batch = nullptr;
-    ScalarType answer_type = ScalarType::kFloat32;
-    BagLookup lookup;
-  };
+  void check_offsets(std::span<const Job> jobs) const override;
+  void look_up(std::span<const Job> jobs) const override;
 
-  const ResidentWeights* weights_;
-  std::vector<Batch> batches_;  // Views of each sender's message.
-  std::vector<Job> jobs_;
-  WorkPartitioner costs_;
+  const ResidentWeights& weights_;
+  Executor& executor_;
 };
 
 }  // namespace shardwright

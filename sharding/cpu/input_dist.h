@@ -1,18 +1,96 @@
-// Writes a piece of a batch as one message for each rank.
+// Turns a batch on the host into requests. A batch that is too large for the ranks' buffers is cut
+// into micro-batches, at the same fraction of every feature's bags.
 
 #pragma once
 
-#include "shardwright/sharding/cpu/micro_batch.h"
-#include "shardwright/sharding/lookup/rank_buffers.h"
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "shardwright/sharding/lookup/bound_batch.h"
+#include "shardwright/sharding/lookup/shard_client.h"
+#include "shardwright/sharding/store/rank_buffers.h"
 
 namespace shardwright {
 
-// A rank that is asked nothing gets an empty region.
-void write_questions(const MicroBatch& piece, RankBuffers& messages);
+// Reused from call to call, with its buffers. Its arguments must outlive it.
+class InputDist {
+ public:
+  // Some of a feature's bags.
+  struct Bags {
+    int64_t begin = 0;      // Among the feature's.
+    int64_t first_bag = 0;  // In the batch.
+    int64_t bags = 0;
+    int64_t first_id = 0;
+    int64_t ids = 0;
+  };
 
-// What a rank computes for an ask: a mean is divided only once its parts have been added.
-inline Pooling answer_pooling(const Ask& ask) {
-  return ask.is_partial && ask.pooling == Pooling::kMean ? Pooling::kSum : ask.pooling;
-}
+  // One route's part of a micro-batch.
+  struct Sent {
+    Bags source;
+    int64_t ids = 0;  // Fewer than the source's, if they are bucketized.
+    int64_t request_at = 0;
+    int64_t response_at = 0;
+    size_t first_owner = 0;
+  };
+
+  InputDist(const LookupPlan& plan, const BoundBatch& batch) : plan_(plan), batch_(batch) {}
+
+  // For the batch that has just been bound.
+  void start();
+  // The result, and what the methods below return, last until the next call.
+  MicroBatch next(const ShardClient& client);
+
+  const LookupPlan& plan() const { return plan_; }
+  const BoundBatch& batch() const { return batch_; }
+  const Sent& sent(const ShardRoute& route) const { return sent_[route.sent_index]; }
+  int64_t response_rows(const ShardRoute& route) const {
+    return route.routing.response_rows(sent(route).source.bags, sent(route).ids);
+  }
+  const std::byte* response(const ShardRoute& route) const {
+    return responses_[route.set().rank].data() + sent(route).response_at;
+  }
+  // For each id of a bucketized output, which of its routes takes the id, or -1 if none does.
+  std::span<const int32_t> owners(const OutputLookup& output) const;
+
+ private:
+  static constexpr int64_t kWhole = int64_t{1} << 62;
+
+  struct MessageSize {
+    size_t first_lookup = 0;
+    int64_t lookups = 0;
+    int64_t array_bytes = 0;
+    int64_t response_bytes = 0;
+  };
+
+  // Returns whether the micro-batch could be cut further.
+  bool cut_features();
+  void measure_routes();
+  void bucketize(const OutputLookup& output);
+  void lay_out_messages();
+  void allocate_messages(int64_t label_bytes);
+  // Null if the route needs no request from this rank.
+  std::byte* request_of(const ShardRoute& route) const;
+  void write_whole(const ShardRoute& route) const;
+  template <typename Id>
+  void write_bucketized(const OutputLookup& output) const;
+  uint64_t digest() const;
+
+  const LookupPlan& plan_;
+  const BoundBatch& batch_;
+  // As fractions of kWhole. The width is a power of two that divides both.
+  int64_t begin_ = 0;
+  int64_t end_ = 0;
+
+  std::vector<Bags> done_;  // The previous micro-batch's.
+  std::vector<Bags> features_;
+  std::vector<Sent> sent_;  // Beside LookupPlan::sent.
+  std::vector<int32_t> owners_;
+  std::vector<MessageSize> sizes_;  // By rank.
+  std::vector<ShardLookup> lookups_;
+  std::vector<RankMessage> messages_;
+  RankBuffers requests_;
+  RankBuffers responses_;
+};
 
 }  // namespace shardwright

@@ -37,8 +37,15 @@ float divisor_of(Pooling pooling, int64_t length) {
 }  // namespace
 
 // NOLINTNEXTLINE(clang-analyzer-optin.cplusplus.UninitializedObject): the window is filled as used.
-LookupPipeline::LookupPipeline(const Batch& batch, ScalarType output_type)
-    : batch_(batch), lengths_(batch), output_type_(output_type) {}
+LookupPipeline::LookupPipeline() = default;
+
+void LookupPipeline::prefetch(const IdMapper& mapper, const ShardStore& store,
+                              const TensorView& ids) {
+  for (int64_t first = 0; first < ids.rows(); first += kWindowRows) {
+    const int64_t count = std::min<int64_t>(kWindowRows, ids.rows() - first);
+    store.prefetch(mapper.map(ids.slice_rows(first, count), mapped_ids_));
+  }
+}
 
 int64_t LookupPipeline::add(const BagLookup& lookup) {
   const bool pooled = lookup.pooling != Pooling::kNone;
@@ -57,7 +64,7 @@ int64_t LookupPipeline::add(const BagLookup& lookup) {
     } else if (run_count_ > 0) {
       flush();
     } else {  // Not even an empty window holds the next bag.
-      const int64_t length = lengths_[lookup.first_bag + cursor.bag];
+      const int64_t length = lookup.source->lengths[lookup.first_bag + cursor.bag];
       bad_ids += pool_long_bag(lookup, cursor, length);
       cursor = {cursor.bag + 1, cursor.id + length};
     }
@@ -71,10 +78,18 @@ void LookupPipeline::flush() {
   if (bag_count_ > 0) std::fill_n(&bags_[bag_count_], kBagLookahead, bags_[bag_count_ - 1]);
   pool_rows(std::span(runs_).first(run_count_));
   row_count_ = bag_count_ = run_count_ = 0;
+  release_rows();
+}
+
+void LookupPipeline::release_rows() {
+  while (loan_count_ > 0) {
+    const Loan& loan = loans_[--loan_count_];
+    loan.store->release(std::span(rows_).subspan(loan.first_row, loan.rows));
+  }
 }
 
 int LookupPipeline::queue_pooled(const BagLookup& shared_lookup, Cursor& cursor) {
-  return lengths_.visit([&](const auto& length_of) {
+  return shared_lookup.source->lengths.visit([&](const auto& length_of) {
     const BagLookup lookup = shared_lookup;  // A copy, so that its fields stay in registers.
     const int64_t last = std::min(lookup.bags, cursor.bag + kWindowBags - bag_count_);
     BagSlot* slot = &bags_[bag_count_];
@@ -99,7 +114,7 @@ int LookupPipeline::queue_sequence(const BagLookup& lookup, Cursor& cursor) {
   const auto ids = static_cast<int>(std::min<int64_t>(room, lookup.ids - cursor.id));
   for (int i = 0; i < ids; ++i, ++cursor.id, ++cursor.position) {
     while (lookup.out_rows != nullptr &&
-           cursor.position == lengths_[lookup.first_bag + cursor.bag]) {
+           cursor.position == lookup.source->lengths[lookup.first_bag + cursor.bag]) {
       cursor = {cursor.bag + 1, cursor.id};
     }
     bags_[bag_count_++] = {output_of(lookup, cursor.bag, cursor.position, cursor.id),
@@ -127,7 +142,7 @@ int64_t LookupPipeline::add_single_rows(const BagLookup& lookup) {
 int64_t LookupPipeline::pool_long_bag(const BagLookup& lookup, const Cursor& cursor,
                                       int64_t length) {
   int64_t bad_ids = 0;
-  for (int64_t column = 0; column < lookup.table->columns; column += PartialBag::kColumns) {
+  for (int64_t column = 0; column < lookup.store->shape().columns; column += PartialBag::kColumns) {
     PartialBag partial{};
     bad_ids = 0;  // Each pass meets the same ones.
     for (int64_t position = 0; position < length; position += kWindowRows) {
@@ -160,7 +175,7 @@ int64_t LookupPipeline::close_run(const BagLookup& lookup, const Cursor& start, 
                          weights_.data() + bags_[slot].end - next, next);
     }
   } else if (lookup.uses_batch_weights) {
-    copy_elements(batch_.weights->slice_rows(first_id, ids),
+    copy_elements(lookup.source->weights.slice_rows(first_id, ids),
                   MutableTensorView::vector(reinterpret_cast<std::byte*>(weights),
                                             ScalarType::kFloat32, ids));
   }
@@ -173,7 +188,8 @@ int64_t LookupPipeline::close_run(const BagLookup& lookup, const Cursor& start, 
 }
 
 int64_t LookupPipeline::open_run(const BagLookup& lookup, int64_t first_id, int ids) {
-  const ResidentColumns& table = *lookup.table;
+  const ShardStore& store = *lookup.store;
+  const StoredShape& table = store.shape();
   const int first_row = row_count_;
   row_count_ += ids;
   runs_[run_count_++] = {
@@ -182,14 +198,16 @@ int64_t LookupPipeline::open_run(const BagLookup& lookup, int64_t first_id, int 
       .first_row = first_row,
       .end_row = row_count_,
       .type = table.type,
-      .output_type = output_type_,
+      .output_type = lookup.out_type,
       .column_end = static_cast<int32_t>(table.columns),
-      .streams = lookup.streams && output_type_ == ScalarType::kFloat32 &&
+      .streams = lookup.streams && lookup.out_type == ScalarType::kFloat32 &&
                  reinterpret_cast<uintptr_t>(lookup.out) % kCacheLineBytes == 0 &&
                  lookup.out_stride_bytes % kCacheLineBytes == 0};
-  const int64_t bad_ids = find_rows(table, batch_.values.slice_rows(first_id, ids),
-                                    &rows_[first_row], weights_.data() + first_row);
-  if (saturating_mul(table.id_count, table.row_stride_bytes) > kLargeTableBytes) {
+  const int64_t bad_ids =
+      store.find_rows(lookup.mapper->map(lookup.source->ids.slice_rows(first_id, ids), mapped_ids_),
+                      &rows_[first_row], weights_.data() + first_row);
+  if (!store.is_resident()) loans_[loan_count_++] = {&store, first_row, ids};
+  if (saturating_mul(table.rows, table.row_stride_bytes) > kLargeTableBytes) {
     prefetch_together(std::span(rows_).subspan(first_row, ids), table.row_stride_bytes);
   }
   return bad_ids;

@@ -1,7 +1,7 @@
-// Looks bags of ids up, in two steps. The first fills a window with row addresses
-// (cpu/row_addresses.h), weights and places in the output, and so does all that depends on the
-// batch's form or the plan. The second is cpu/pool_rows.h. A window spans bags and features, so the
-// kernel keeps cache misses in flight across them, even when every feature has a single id.
+// Looks bags of ids up, in two steps. The first fills a window with row addresses, weights and
+// places in the output, and so does all that depends on the batch's form or the plan. The second is
+// quant/cpu/pool_rows.h. A window spans bags and features, so the kernel keeps cache misses in
+// flight across them, even when every feature has a single id.
 
 #pragma once
 
@@ -14,13 +14,23 @@
 #include "shardwright/core/batch_shape.h"
 #include "shardwright/core/model.h"
 #include "shardwright/quant/cpu/pool_rows.h"
-#include "shardwright/quant/resident_columns.h"
+#include "shardwright/sharding/store/id_mapper.h"
+#include "shardwright/sharding/store/shard_store.h"
 
 namespace shardwright {
 
-// Consecutive bags of the batch, to be looked up in one table.
+// The arrays of a batch or of a request, which have been checked.
+struct JaggedIds {
+  TensorView ids;
+  BagLengths lengths;
+  TensorView weights;
+};
+
+// Consecutive bags, to be looked up in one store.
 struct BagLookup {
-  const ResidentColumns* table = nullptr;
+  const JaggedIds* source = nullptr;
+  const IdMapper* mapper = nullptr;
+  const ShardStore* store = nullptr;
   Pooling pooling = Pooling::kSum;
   bool uses_batch_weights = false;
   std::span<const float> position_weights;  // If any, they cover the longest bag.
@@ -32,6 +42,7 @@ struct BagLookup {
   bool one_id_each = false;  // If the caller knows so, lengths are not read.
 
   // The output has a row for each bag or, without pooling, for each id.
+  ScalarType out_type = ScalarType::kFloat32;
   std::byte* out = nullptr;
   int64_t out_stride_bytes = 0;
   // If not null, bag i writes from row out_rows[i], or nowhere if that is negative.
@@ -40,11 +51,16 @@ struct BagLookup {
   bool streams = false;
 };
 
-// For one thread. It allocates nothing, and is meant to live on the stack (about 40 KiB).
+// For one thread. It allocates nothing, and is meant to live on the stack (about 56 KiB).
 class LookupPipeline {
  public:
-  // `batch` has passed measure_batch(), and outlives the pipeline.
-  LookupPipeline(const Batch& batch, ScalarType output_type);
+  LookupPipeline();
+  LookupPipeline(const LookupPipeline&) = delete;
+  LookupPipeline& operator=(const LookupPipeline&) = delete;
+  ~LookupPipeline() { release_rows(); }
+
+  // Tells a store that is not resident which rows these ids will need.
+  void prefetch(const IdMapper& mapper, const ShardStore& store, const TensorView& ids);
 
   // Queues the lookup; its output is only certain to be written after flush(). Returns how many of
   // its ids were out of range. Those are treated as pruned.
@@ -75,9 +91,7 @@ class LookupPipeline {
   // Adds a run without bags or weights, and the addresses of its rows. Returns its bad ids.
   int64_t open_run(const BagLookup& lookup, int64_t first_id, int ids);
 
-  const Batch& batch_;
-  const BagLengths lengths_;
-  const ScalarType output_type_;
+  void release_rows();
 
   int row_count_ = 0;
   int bag_count_ = 0;
@@ -86,6 +100,16 @@ class LookupPipeline {
   std::array<float, kWindowRows> weights_;
   std::array<BagSlot, kWindowBags + kBagLookahead> bags_;
   std::array<BagRun, kWindowRuns> runs_;
+  std::array<int64_t, kWindowRows> mapped_ids_;
+
+  // The window's rows that are not resident.
+  struct Loan {
+    const ShardStore* store;
+    int first_row;
+    int rows;
+  };
+  int loan_count_ = 0;
+  std::array<Loan, kWindowRuns> loans_;
 };
 
 }  // namespace shardwright

@@ -7,7 +7,18 @@
 #include <cstdint>
 #include <vector>
 
+#include "shardwright/quant/resident_columns.h"
+
 namespace shardwright {
+
+// Rough times to read one stored row, and to write one output row. At batch 512 they are within a
+// factor of 1.5 of those on the grid of docs/performance.md.
+inline double id_cost_ns(const StoredShape& shape) {
+  return 2 + 0.06 * static_cast<double>(row_bytes(shape.type, shape.columns));
+}
+inline double row_cost_ns(int64_t output_bytes) {
+  return 5 + 0.06 * static_cast<double>(output_bytes);
+}
 
 class WorkPartitioner {
  public:

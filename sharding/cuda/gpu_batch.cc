@@ -29,8 +29,8 @@ Batch fetch(const Batch& batch, bool with_ids, cuda::Stream& stream) {
   return copy;
 }
 
-void check_capture(const GpuSchedule& schedule, const Batch& batch) {
-  if (schedule.has_sequence) {
+void check_capture(const LookupPlan& plan, const Batch& batch) {
+  if (plan.has_sequence) {
     refuse(
         "a sequence output cannot be captured in a CUDA graph, because its size depends on the "
         "batch's lengths; select the pooled outputs");
@@ -46,12 +46,12 @@ void check_capture(const GpuSchedule& schedule, const Batch& batch) {
 
 }  // namespace
 
-GpuBatch::GpuBatch(const GpuSchedule& schedule, const Batch& batch, BoundBatch& bound,
+GpuBatch::GpuBatch(const LookupPlan& plan, const Batch& batch, BoundBatch& bound,
                    cuda::Stream& stream)
     : batch_(batch), stream_(stream), bound_(bound) {
-  if (stream.is_capturing()) check_capture(schedule, batch);
+  if (stream.is_capturing()) check_capture(plan, batch);
   bound_.bind_outline(batch);
-  if (schedule.has_sequence ||
+  if (plan.has_sequence ||
       !(is_on_gpu(batch.lengths) || is_on_gpu(batch.offsets) || is_on_gpu(batch.inverse_indices))) {
     fetched_ = fetch(batch, false, stream);
     bound_.bind(fetched_);
@@ -59,18 +59,19 @@ GpuBatch::GpuBatch(const GpuSchedule& schedule, const Batch& batch, BoundBatch& 
   }
   double bags = 0;
   double stated_ids = 0;
-  for (const OutputUse& output : schedule.outputs) {
+  for (const OutputLookup& output : plan.outputs) {
     const auto own = static_cast<double>(bound_.range_of(output.feature).bags);
     bags += own;
-    stated_ids += own * output.stated_ids_per_bag;
+    stated_ids += own * output.config().pooling_factors[output.table_feature];
   }
   if (stated_ids == 0) return;
   ids_per_stated_id_ =
       static_cast<double>(id_count()) / static_cast<double>(bag_count()) * bags / stated_ids;
 }
 
-double GpuBatch::ids_per_bag(const OutputUse& output) const {
-  if (!is_measured()) return output.stated_ids_per_bag * ids_per_stated_id_;
+double GpuBatch::ids_per_bag(const OutputLookup& output) const {
+  if (!is_measured())
+    return output.config().pooling_factors[output.table_feature] * ids_per_stated_id_;
   const KeyRange& range = bound_.range_of(output.feature);
   return static_cast<double>(range.ids) / static_cast<double>(std::max<int64_t>(range.bags, 1));
 }

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "shardwright/quant/cuda/scratch.h"
-#include "shardwright/sharding/cuda/gpu_schedule.h"
 #include "shardwright/sharding/lookup/bound_batch.h"
 
 namespace shardwright {
@@ -18,12 +17,11 @@ namespace shardwright {
 // For one call. Its arguments must outlive it.
 class GpuBatch {
  public:
-  // Binds the batch to `bound`, which is of the same schedule. The size of a sequence output
+  // Binds the batch to `bound`, which is of the same plan. The size of a sequence output
   // depends on the lengths, so if there is one this waits for the stream to fetch them.
-  GpuBatch(const GpuSchedule& schedule, const Batch& batch, BoundBatch& bound,
-           cuda::Stream& stream);
+  GpuBatch(const LookupPlan& plan, const Batch& batch, BoundBatch& bound, cuda::Stream& stream);
 
-  // Each key's ids are known only if the schedule has a sequence.
+  // Each key's ids are known only if the plan has a sequence.
   const BoundBatch& bound() const { return bound_; }
 
   int64_t bag_count() const {
@@ -31,7 +29,7 @@ class GpuBatch {
   }
   int64_t id_count() const { return batch_.values.rows(); }
   // Exact if is_measured(). Otherwise the config's pooling factor, scaled to the batch's mean.
-  double ids_per_bag(const OutputUse& output) const;
+  double ids_per_bag(const OutputLookup& output) const;
 
   // Queues the copies from the host. Only then are the rest of use.
   void copy_to_gpu(cuda::Faults* faults);

@@ -1,15 +1,13 @@
 #include "shardwright/sharding/cuda/gpu_runner.h"
 
+#include <mutex>
 #include <optional>
 
 #include "shardwright/core/error.h"
 #include "shardwright/quant/cuda/transfer.h"
-#include "shardwright/sharding/collective/collective_client.h"
-#include "shardwright/sharding/cuda/gpu_carrier.h"
 #include "shardwright/sharding/cuda/gpu_request.h"
 #include "shardwright/sharding/cuda/local_client.h"
 #include "shardwright/sharding/lookup/output_buffers.h"
-#include "shardwright/sharding/request_counters.h"
 
 namespace shardwright {
 namespace {
@@ -23,17 +21,28 @@ cuda::Faults* deferred_faults_of(const GpuRank& rank) {
 // One call's checked batch, and where its faults go.
 class GpuRunner::Call {
  public:
-  Call(const GpuRunner& runner, const Batch& given, const GpuCall& call, BoundBatch& bound)
+  Call(GpuRunner& runner, const Batch& given, const GpuCall& call)
       : home(runner.ranks_.home_of(given)),
+        index(home.number - runner.ranks_.all().front().number),
+        plan(runner.plans_[index]),
+        in_flight(runner.ranks_.calls_in_flight(), std::defer_lock),
         stream(home.gpu.stream(call.stream)),
         is_captured(stream->is_capturing()),
         is_deferred(is_captured || runner.options_.gpu.defer_errors),
         scratch(*stream),
-        batch(runner.schedule_, given, bound, *stream),
+        batch(runner.plans_.front(), given, runner.bound(), *stream),
         in_group_(runner.group_ != nullptr) {
     if (is_captured && in_group_) {
       refuse("a call in a group of processes cannot be captured in a CUDA graph");
     }
+    if (plan.sent.empty()) return;
+    if (is_captured) {
+      refuse(
+          "a call that needs other ranks cannot be captured in a CUDA graph, because the size of "
+          "its messages depends on the batch; rank {} has a shard that rank {} lacks",
+          plan.sent.front()->set().rank, home.number);
+    }
+    in_flight.lock();
   }
 
   void start() {
@@ -52,6 +61,9 @@ class GpuRunner::Call {
   }
 
   GpuRank& home;
+  const int index;  // Of the home, among this process's ranks.
+  const LookupPlan& plan;
+  std::unique_lock<Semaphore> in_flight;
   const std::shared_ptr<cuda::Stream> stream;
   const bool is_captured;
   const bool is_deferred;
@@ -69,51 +81,54 @@ class GpuRunner::Call {
   std::byte* earlier_faults_ = nullptr;
 };
 
-GpuRunner::GpuRunner(const Schedule& schedule, const Topology& topology,
-                     const RuntimeOptions& options, Group* group)
-    : schedule_(schedule, topology, options.group),
+GpuRunner::GpuRunner(const std::deque<LookupPlan>& plans, const Version& version,
+                     const RuntimeOptions& options, ShardClient* group, StatsRegistry& registry)
+    : Runner(plans.front(), registry),
+      plans_(plans),
+      version_(version),
       options_(options),
-      ranks_(*schedule.weights->gpus()),
+      ranks_(*version.weights->gpus()),
       group_(group) {
   if (group != nullptr) return;
-  for (GpuRank& rank : ranks_.all()) small_calls_.emplace_back(schedule_, rank);
+  for (const LookupPlan& plan : plans)
+    small_calls_.emplace_back(plan, ranks_.at(*plan.caller.rank));
 }
 
 void GpuRunner::look_up(Call& call, std::span<const MutableTensorView> matrices) const {
   const cuda::ReloadGuard guard = call.home.guard_for(call.is_captured);
-  if (group_ == nullptr && small_calls_[call.home.number].can_take(call.batch, matrices)) {
-    return small_calls_[call.home.number].launch(call.batch, matrices, guard, *call.stream);
+  if (group_ == nullptr && small_calls_[call.index].can_take(call.batch, matrices)) {
+    return small_calls_[call.index].launch(call.batch, matrices, guard, *call.stream);
   }
   call.batch.scan(call.scratch);
-  GpuRequest request(schedule_, call.home.number, call.batch, matrices, call.scratch);
-  if (group_ == nullptr) {
-    LocalClient peers(ranks_, call.home, call.scratch);
-    peers.start(request.routes(), call.batch);
-    request.look_up_at_home(guard);
-    peers.join();
-  } else {
-    GpuCarrier carrier(group_->carrier_setup());
-    carrier.ask(request, call.batch, call.scratch);
-    request.look_up_at_home(guard);
-    try {
-      group_->look_up(carrier);
-    } catch (const Group::ChangePending&) {
-      call.take_back_faults();
-      throw;
+  GpuRequest request(call.plan, *call.home.tasks, call.batch, matrices, call.scratch);
+  GpuInputDist input_dist(call.plan, request.checks(), call.batch, call.scratch);
+  LocalClient local(version_, call.home, call.scratch);
+  ShardClient& client = group_ != nullptr ? *group_ : local;
+  input_dist.pack(client, [&](int64_t bytes) {
+    return group_ != nullptr ? call.scratch.bytes(bytes) : local.allocate(bytes);
+  });
+  // A group's back end has streams of its own, which wait for no other.
+  if (group_ != nullptr) call.stream->synchronize();
+  try {
+    for (const MicroBatch& micro_batch : input_dist.micro_batches()) {
+      ShardClient::Pending responses = client.send(micro_batch);
+      if (&micro_batch == input_dist.micro_batches().data()) request.look_up_in_place(guard);
+      responses.wait();
     }
+  } catch (const RestartRequest&) {
+    call.take_back_faults();
+    throw;
   }
-  request.finish();
+  request.finish(input_dist);
 }
 
-int64_t GpuRunner::run(const Batch& batch, const GpuCall& given, CallState state,
-                       const Provide& provide) const {
-  RequestCounters& counters = state.counters;
-  Call call(*this, batch, given, state.bound);
-  const std::vector<MutableTensorView> matrices = provide(state.bound, *call.stream);
+int64_t GpuRunner::run(const Batch& batch, const GpuCall& given, const Provide& provide) {
+  Call call(*this, batch, given);
+  const std::vector<MutableTensorView> matrices = provide(bound(), *call.stream);
   call.start();
   look_up(call, matrices);
   if (call.is_deferred) {
-    counters.count_unseen_ids();
+    counters().count_unseen_ids();
     return 0;
   }
 
@@ -122,9 +137,9 @@ int64_t GpuRunner::run(const Batch& batch, const GpuCall& given, CallState state
   const auto skipped_ids = static_cast<int64_t>(faults.bad_ids);
   if (skipped_ids > 0) call.batch.fetch_whole();  // The kernels do not count by table.
   if (call.batch.is_measured()) {
-    counters.count_ids(call.batch.bound(), skipped_ids);
+    counters().count_ids(call.batch.bound(), skipped_ids);
   } else {
-    counters.count_unseen_ids();
+    counters().count_unseen_ids();
   }
   return skipped_ids;
 }
@@ -133,10 +148,10 @@ bool GpuRunner::is_error(const cuda::Faults& faults) const {
   return faults.malformed != 0 || (faults.bad_ids > 0 && options_.bad_ids == BadIds::kError);
 }
 
-Outputs GpuRunner::forward(const Batch& batch, const GpuCall& call, CallState state) const {
-  Outputs outputs{schedule_.base.layout};
+Outputs GpuRunner::forward(const Batch& batch, const GpuCall& call) {
+  Outputs outputs{plans_.front().layout};
   const OutputLayout& layout = *outputs.layout;
-  outputs.skipped_ids = run(batch, call, state, [&](const BoundBatch& bound, cuda::Stream& stream) {
+  outputs.skipped_ids = run(batch, call, [&](const BoundBatch& bound, cuda::Stream& stream) {
     if (!call.allocate && stream.is_capturing()) {
       refuse("a CUDA graph needs outputs that stay where they are; capture forward_into()");
     }
@@ -161,27 +176,23 @@ Outputs GpuRunner::forward(const Batch& batch, const GpuCall& call, CallState st
 }
 
 int64_t GpuRunner::forward_into(const Batch& batch, std::span<const MutableTensorView> matrices,
-                                const GpuCall& call, CallState state) const {
-  return run(batch, call, state, [&](const BoundBatch& bound, cuda::Stream& stream) {
-    check_output_buffers(matrices, *schedule_.base.layout, bound, stream.gpu().id());
+                                const GpuCall& call) {
+  return run(batch, call, [&](const BoundBatch& bound, cuda::Stream& stream) {
+    check_output_buffers(matrices, *plans_.front().layout, bound, stream.gpu().id());
     return std::vector(matrices.begin(), matrices.end());
   });
 }
 
-std::vector<int64_t> GpuRunner::output_rows(const Batch& batch, const GpuCall& call) const {
+std::vector<int64_t> GpuRunner::output_rows(const Batch& batch, const GpuCall& call) {
   const std::shared_ptr<cuda::Stream> stream = ranks_.home_of(batch).gpu.stream(call.stream);
-  BoundBatch bound(schedule_.base);
-  const GpuBatch sized(schedule_, batch, bound, *stream);
-  std::vector<int64_t> rows(schedule_.base.layout->matrices.size());
-  for (size_t m = 0; m < rows.size(); ++m) rows[m] = sized.bound().rows_of(m);
-  return rows;
+  return GpuBatch(plans_.front(), batch, bound(), *stream).bound().output_rows();
 }
 
 DeviceId GpuRunner::output_device(const Batch& batch) const {
   return {DeviceType::kCuda, gpu_of(batch).value_or(ranks_.all().front().gpu.id().index)};
 }
 
-int64_t GpuRunner::check_deferred() const {
+int64_t GpuRunner::check_deferred() {
   int64_t skipped_ids = 0;
   std::optional<cuda::Faults> error;
   for (GpuRank& rank : ranks_.all()) {
@@ -214,13 +225,13 @@ void GpuRunner::refuse_deferred(const cuda::Faults& faults) const {
   if (faults.malformed != 0) {
     refuse("in an earlier batch, a bag had more ids than position weights (max_feature_lengths)");
   }
-  const ModelOutput& output = schedule_.base.layout->outputs.at(faults.output);
-  const ResidentTable& table = schedule_.base.weights->tables()[output.table];
+  const ModelOutput& output = plans_.front().layout->outputs.at(faults.output);
+  const TableShards& table = plans_.front().map->tables[output.table];
   refuse(
       "in an earlier batch, feature {}, bag {}: id {} is outside {}, whose ids are 0 to {}, or -1 "
       "for none ({} in all)",
       in_quotes(table.table.config->feature_names[output.feature]), faults.bag, faults.id,
-      table.table.label(), table.stripes.front().resident.id_count - 1,
+      table.table.label(), table.ids.id_count - 1,
       counted(static_cast<int64_t>(faults.bad_ids), "bad id"));
 }
 

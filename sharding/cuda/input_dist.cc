@@ -1,20 +1,27 @@
 #include "shardwright/sharding/cuda/input_dist.h"
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
+#include "shardwright/core/digest.h"
 #include "shardwright/quant/cuda/transfer.h"
 
 namespace shardwright {
 namespace {
 
-constexpr int64_t kWordBytes = sizeof(int64_t);
-
-cuda::IdSelection selection_of(const GpuRoute& route, int64_t first_bag, int64_t bags) {
-  cuda::IdSelection selection = route.shard->selection;
-  selection.offsets = route.offsets + first_bag;
-  selection.bags = bags;
+cuda::IdSelection selection_of(const ShardRoute& route, const GpuBatch& batch) {
+  const int64_t bags = batch.bound().range_of(route.feature).bags;
+  const int64_t id_count = route.table->ids.id_count;
+  cuda::IdSelection selection{.offsets = batch.offsets_of(route.feature, route.first_bag_of(bags)),
+                              .bags = route.end_bag_of(bags) - route.first_bag_of(bags),
+                              .id_count = id_count,
+                              .end_id = id_count,
+                              .takes_strays = true};
+  if (!route.routing.is_bucketized) return selection;
+  const Shard& shard = route.table->shards[route.set().first_shard];
+  selection.first_id = shard.row_offset;
+  selection.end_id = shard.row_offset + shard.rows;
+  selection.takes_strays = route.routing.combine == Combine::kScatter && shard.row_offset == 0;
   return selection;
 }
 
@@ -26,7 +33,7 @@ std::vector<int64_t> download_some(const int64_t* values, const std::vector<int6
                                            .to = reinterpret_cast<std::byte*>(picked),
                                            .rows = std::ssize(indices),
                                            .columns = 1,
-                                           .element_bytes = kWordBytes,
+                                           .element_bytes = sizeof(int64_t),
                                            .from_strides = {1, 1},
                                            .to_strides = {1, 1},
                                            .from_rows = scratch.upload(indices)});
@@ -35,97 +42,86 @@ std::vector<int64_t> download_some(const int64_t* values, const std::vector<int6
 
 }  // namespace
 
-bool GpuMessage::has_wide_ids() const {
-  return shard->selection.id_count > std::numeric_limits<int32_t>::max();
-}
-
-int64_t GpuMessage::ids_at() const {
-  return shard->is_sequence || bags == 0 ? 0 : (bags + 1) * kWordBytes;
-}
-
-int64_t GpuMessage::weights_at() const {
-  return ids_at() + round_up(ids * (has_wide_ids() ? 8 : 4), kWordBytes);
-}
-
-int64_t GpuMessage::bytes() const {
-  return weights_at() + (shard->uses_batch_weights ? round_up(ids * 4, kWordBytes) : 0);
-}
-
-int64_t GpuMessage::reply_bytes() const {
-  return reply_rows() * shard->columns() * element_bytes(shard->key.reply_type);
-}
-
-MutableTensorView GpuMessage::reply_at(std::byte* memory) const {
-  return MutableTensorView::matrix(memory, shard->key.reply_type, reply_rows(), shard->columns());
-}
-
-void GpuMessage::add_lookup(const std::byte* message, std::byte* reply,
-                            cuda::Lookups& lookups) const {
-  cuda::LookupTask task = shard->task;
-  task.ids = {message + ids_at(), has_wide_ids() ? 8 : 4, has_wide_ids()};
-  if (!shard->is_sequence) task.offsets = reinterpret_cast<const int64_t*>(message);
-  if (shard->uses_batch_weights) {
-    task.weights.data = reinterpret_cast<const float*>(message + weights_at());
-  }
-  task.bags = task.rows = reply_rows();
-  task.out = cuda::Matrix::of(reply_at(reply));
-  lookups.add(task,
-              static_cast<double>(ids) / static_cast<double>(std::max<int64_t>(task.bags, 1)));
-}
-
-std::byte* GpuChunk::reply() const {
-  return route->reply + GpuMessage{shard, first_bag, first_id}.reply_bytes();
-}
-
-void count_ids(std::span<GpuRoute> routes, std::span<const cuda::CountTask> checks,
-               const GpuBatch& batch, cuda::Scratch& scratch, uint64_t* digest) {
+GpuInputDist::GpuInputDist(const LookupPlan& plan, std::span<const cuda::CountTask> checks,
+                           const GpuBatch& batch, cuda::Scratch& scratch)
+    : batch_(batch), scratch_(scratch) {
   std::vector<int64_t> first_bags = {0};
-  for (const GpuRoute& route : routes) first_bags.push_back(first_bags.back() + route.bags);
+  for (const ShardRoute* route : plan.sent) {
+    sent_.push_back({route, selection_of(*route, batch)});
+    first_bags.push_back(first_bags.back() + sent_.back().selection.bags);
+  }
   auto* counts = scratch.array<int64_t>(first_bags.back());
   cuda::TaskList<cuda::CountTask> tasks;
-  for (size_t r = 0; r < routes.size(); ++r) {
-    tasks.add({.selection = selection_of(routes[r], 0, routes[r].bags),
+  for (size_t r = 0; r < sent_.size(); ++r) {
+    tasks.add({.selection = sent_[r].selection,
                .counts = counts + first_bags[r],
-               .has_weights = routes[r].shard->uses_batch_weights});
+               .has_weights = sent_[r].route->routing.has_weights});
   }
   for (const cuda::CountTask& check : checks) tasks.add(check);
-  uint64_t* words =
-      digest == nullptr ? nullptr : scratch.upload(std::vector<uint64_t>(cuda::kBlockThreads));
+  const bool digests = plan.caller.same_batch && !sent_.empty();
+  uint64_t* words = digests ? scratch.upload(std::vector<uint64_t>(cuda::kBlockThreads)) : nullptr;
   scratch.stream().launch(cuda::CountKernel{tasks.upload(scratch), batch.ids(), batch.faults(),
                                             words, batch.weights()});
-  if (routes.empty()) return;
+  if (sent_.empty()) return;
 
   const int64_t* places = cuda::scan({{.lengths = cuda::Indices::of(counts),
                                        .has_lengths = true,
                                        .bags = first_bags.back(),
-                                       .ids = batch.id_count() * std::ssize(routes)}},
+                                       .ids = batch.id_count() * std::ssize(sent_)}},
                                      scratch);
   const std::vector<int64_t> first_ids = download_some(places, first_bags, scratch);
-  for (size_t r = 0; r < routes.size(); ++r) {
-    GpuRoute& route = routes[r];
-    route.ids = first_ids[r + 1] - first_ids[r];
-    route.places = places + first_bags[r];
-    if (route.needs_origins) route.origins = scratch.array<int64_t>(route.ids);
+  for (size_t r = 0; r < sent_.size(); ++r) {
+    Sent& sent = sent_[r];
+    sent.ids = first_ids[r + 1] - first_ids[r];
+    sent.places = places + first_bags[r];
+    const ShardRouting& routing = sent.route->routing;
+    if (routing.is_sequence() && routing.combine != Combine::kSum) {
+      sent.origins = scratch.array<int64_t>(sent.ids);
+    }
   }
-  if (digest == nullptr) return;
+  if (!digests) return;
   const std::vector<uint64_t> sums = cuda::download(words, cuda::kBlockThreads, scratch.stream());
-  *digest = std::reduce(sums.begin(), sums.end());
+  digest_ = Digest()
+                .add(plan.digest)
+                .add(std::reduce(sums.begin(), sums.end()))
+                .add(std::as_bytes(std::span(first_bags)))
+                .add(std::as_bytes(std::span(first_ids)))
+                .value();
 }
 
-std::vector<GpuChunk> cut_route(const GpuRoute& route, int64_t most_bytes, cuda::Stream& stream) {
-  const auto fits = [&](const GpuMessage& message) {
-    return message.bytes() + message.reply_bytes() <= most_bytes;
-  };
-  if (route.reply_rows() == 0) return {};
-  if (fits(route)) return {{route, &route}};
+MutableTensorView GpuInputDist::response(const ShardRoute& route) const {
+  const Sent& sent = sent_[route.sent_index];
+  return MutableTensorView::matrix(sent.response, route.routing.response_type,
+                                   route.routing.response_rows(sent.selection.bags, sent.ids),
+                                   route.routing.columns);
+}
 
-  const std::vector<int64_t> places = cuda::download(route.places, route.bags + 1, stream);
-  std::vector<GpuChunk> chunks = {{{route.shard}, &route}};
-  for (int64_t bag = 0; bag < route.bags; ++bag) {
+std::span<std::byte> GpuInputDist::Chunk::response() const {
+  const ShardRouting& routing = sent->route->routing;
+  return {sent->response + routing.response_bytes(first_bag, first_id),
+          static_cast<size_t>(routing.response_bytes(bags, ids))};
+}
+
+// No chunk and its response exceed `most_bytes`, unless a single bag does. If it has to cut, it
+// waits for the stream.
+std::vector<GpuInputDist::Chunk> GpuInputDist::cut(const Sent& sent, int64_t most_bytes) const {
+  const ShardRouting& routing = sent.route->routing;
+  const int64_t bags = sent.selection.bags;
+  const auto fits = [&](int64_t own_bags, int64_t ids) {
+    return routing.request_bytes(own_bags, ids) + routing.response_bytes(own_bags, ids) <=
+           most_bytes;
+  };
+  if (routing.response_rows(bags, sent.ids) == 0) return {};
+  if (fits(bags, sent.ids)) return {{&sent, 0, 0, bags, sent.ids}};
+
+  const std::vector<int64_t> places = cuda::download(sent.places, bags + 1, scratch_.stream());
+  std::vector<Chunk> chunks = {{&sent}};
+  for (int64_t bag = 0; bag < bags; ++bag) {
     const int64_t ids = places[bag + 1] - places[bag];
-    if (const GpuChunk& last = chunks.back();
-        last.bags > 0 && !fits({route.shard, last.bags + 1, last.ids + ids})) {
-      chunks.push_back({{route.shard}, &route, bag, places[bag] - places[0]});
+    if (const Chunk& last = chunks.back(); routing.response_rows(last.bags, last.ids) > 0 &&
+                                           routing.response_rows(1, ids) > 0 &&
+                                           !fits(last.bags + 1, last.ids + ids)) {
+      chunks.push_back({&sent, bag, places[bag] - places[0]});
     }
     ++chunks.back().bags;
     chunks.back().ids += ids;
@@ -133,23 +129,71 @@ std::vector<GpuChunk> cut_route(const GpuRoute& route, int64_t most_bytes, cuda:
   return chunks;
 }
 
-void pack_chunks(std::span<const GpuChunk> chunks, const GpuBatch& batch, cuda::Scratch& scratch) {
-  cuda::TaskList<cuda::PackTask> tasks;
-  for (const GpuChunk& chunk : chunks) {
-    const GpuRoute& route = *chunk.route;
-    std::byte* const message = chunk.message;
-    cuda::PackTask task{.selection = selection_of(route, chunk.first_bag, chunk.bags),
-                        .places = route.places + chunk.first_bag,
-                        .ids = message + chunk.ids_at(),
-                        .has_wide_ids = chunk.has_wide_ids()};
-    if (chunk.ids_at() > 0) task.offsets = reinterpret_cast<int64_t*>(message);
-    if (chunk.shard->uses_batch_weights) {
-      task.weights = reinterpret_cast<float*>(message + chunk.weights_at());
-    }
-    if (route.needs_origins) task.origins = route.origins + chunk.first_id;
-    tasks.add(task);
+cuda::PackTask GpuInputDist::pack_task(const Chunk& chunk, std::byte* request) {
+  const Sent& sent = *chunk.sent;
+  const ShardRouting& routing = sent.route->routing;
+  cuda::PackTask task{.selection = sent.selection,
+                      .places = sent.places + chunk.first_bag,
+                      .ids = request + routing.ids_at(chunk.bags),
+                      .has_wide_ids = routing.id_type == ScalarType::kInt64};
+  task.selection.offsets += chunk.first_bag;
+  task.selection.bags = chunk.bags;
+  if (!routing.is_sequence()) task.offsets = reinterpret_cast<int64_t*>(request);
+  if (routing.has_weights) {
+    task.weights = reinterpret_cast<float*>(request + routing.weights_at(chunk.bags, chunk.ids));
   }
-  scratch.stream().launch(cuda::PackKernel{tasks.upload(scratch), batch.ids(), batch.weights()});
+  if (sent.origins != nullptr) task.origins = sent.origins + chunk.first_id;
+  return task;
+}
+
+void GpuInputDist::pack(const ShardClient& client,
+                        const std::function<std::byte*(int64_t bytes)>& allocate) {
+  const int64_t label_bytes = client.label_bytes();
+  const auto padded_bytes = [&](const Sent& sent) {
+    return round_up(response(*sent.route).size_bytes(), kResponseAlignment);
+  };
+  std::vector<Chunk> chunks;
+  int64_t request_bytes = 0;
+  int64_t response_bytes = 0;
+  for (const Sent& sent : sent_) {
+    response_bytes += padded_bytes(sent);
+    for (const Chunk& chunk : cut(sent, client.room_bytes(sent.route->set().rank) - label_bytes)) {
+      chunks.push_back(chunk);
+      lookups_.push_back({sent.route->key, chunk.bags, chunk.ids});
+      request_bytes += label_bytes + chunk.request_bytes();
+    }
+  }
+  // The responses lie in the routes' order, so those of one message are one block.
+  std::byte* next = sent_.empty() ? nullptr : allocate(response_bytes + request_bytes);
+  for (Sent& sent : sent_) sent.response = std::exchange(next, next + padded_bytes(sent));
+
+  messages_.resize(1);
+  cuda::TaskList<cuda::PackTask> tasks;
+  for (size_t first = 0, end = 0, index = 0; first < chunks.size(); first = end) {
+    const int rank = chunks[first].rank();
+    for (int64_t bytes = 0; end < chunks.size() && chunks[end].rank() == rank; ++end) {
+      bytes += label_bytes + chunks[end].request_bytes() + std::ssize(chunks[end].response());
+      const bool continues_route = chunks[end].first_bag > 0;
+      if (end > first && (continues_route || bytes > client.room_bytes(rank))) break;
+    }
+    std::byte* const start = next;
+    next += label_bytes * static_cast<int64_t>(end - first);
+    for (size_t c = first; c < end; next += chunks[c++].request_bytes()) {
+      tasks.add(pack_task(chunks[c], next));
+    }
+    index = first > 0 && chunks[first - 1].rank() == rank ? index + 1 : 0;
+    messages_.resize(std::max(messages_.size(), index + 1));
+    messages_[index].push_back(
+        {rank,
+         std::span(lookups_).subspan(first, end - first),
+         {start, next},
+         {chunks[first].response().begin(), chunks[end - 1].response().end()}});
+  }
+  for (const std::vector<RankMessage>& messages : messages_) {
+    micro_batches_.push_back({messages, &messages == &messages_.back(), digest_});
+  }
+  scratch_.stream().launch(
+      cuda::PackKernel{tasks.upload(scratch_), batch_.ids(), batch_.weights()});
 }
 
 }  // namespace shardwright

@@ -1,75 +1,71 @@
-// Sends ids from the rank that has a batch to shards on other ranks.
+// Turns a batch on a GPU into requests. A route that is too large for its rank's buffers is cut
+// into chunks of whole bags. Micro-batch i is each rank's i-th message.
 
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
-#include "shardwright/quant/cuda/lookups.h"
 #include "shardwright/sharding/cuda/gpu_batch.h"
-#include "shardwright/sharding/cuda/gpu_schedule.h"
+#include "shardwright/sharding/lookup/shard_client.h"
 
 namespace shardwright {
 
-// The ids of some bags for one shard, which answers with a row for each bag or, in a sequence, for
-// each id. A message holds, each part at a multiple of 8 bytes:
-//
-//   int64 offsets [bags + 1]    unless it is a sequence
-//   ids                         int32 if the table's all fit; -1 for a bad one
-//   fp32 weights                if the table takes them from the batch
-struct GpuMessage {
-  const ShardUse* shard = nullptr;
-  int64_t bags = 0;
-  int64_t ids = 0;
+// For one call. Its arguments must outlive it.
+class GpuInputDist {
+ public:
+  // Counts each route's ids, in one launch with `checks`. If the plan sends anything, this waits
+  // for the stream, since the host must know how much.
+  GpuInputDist(const LookupPlan& plan, std::span<const cuda::CountTask> checks,
+               const GpuBatch& batch, cuda::Scratch& scratch);
 
-  bool has_wide_ids() const;
-  int64_t ids_at() const;
-  int64_t weights_at() const;
-  int64_t bytes() const;
+  // Queues the writing of the requests. `allocate` gives memory that lasts as long as the scratch.
+  void pack(const ShardClient& client, const std::function<std::byte*(int64_t bytes)>& allocate);
 
-  int64_t reply_rows() const { return shard->is_sequence ? ids : bags; }
-  int64_t reply_bytes() const;
-  MutableTensorView reply_at(std::byte* memory) const;
+  // There is at least one.
+  std::span<const MicroBatch> micro_batches() const { return micro_batches_; }
 
-  // The lookup that answers it, on the shard's GPU.
-  void add_lookup(const std::byte* message, std::byte* reply, cuda::Lookups& lookups) const;
+  // These two are for the whole batch.
+  MutableTensorView response(const ShardRoute& route) const;
+  // Where each row of the response stood among the batch's ids. Null if the rows are in order.
+  const int64_t* origins(const ShardRoute& route) const { return sent_[route.sent_index].origins; }
+
+ private:
+  struct Sent {
+    const ShardRoute* route = nullptr;
+    cuda::IdSelection selection;
+    int64_t ids = 0;
+    const int64_t* places = nullptr;  // [bags + 1], as in cuda::PackTask.
+    int64_t* origins = nullptr;
+    std::byte* response = nullptr;
+  };
+
+  // Consecutive bags of one route, which travel as one ShardLookup.
+  struct Chunk {
+    const Sent* sent = nullptr;
+    int64_t first_bag = 0;  // Within the route.
+    int64_t first_id = 0;
+    int64_t bags = 0;
+    int64_t ids = 0;
+
+    int rank() const { return sent->route->set().rank; }
+    int64_t request_bytes() const { return sent->route->routing.request_bytes(bags, ids); }
+    std::span<std::byte> response() const;
+  };
+
+  std::vector<Chunk> cut(const Sent& sent, int64_t most_bytes) const;
+  static cuda::PackTask pack_task(const Chunk& chunk, std::byte* request);
+
+  const GpuBatch& batch_;
+  cuda::Scratch& scratch_;
+  std::vector<Sent> sent_;  // Beside LookupPlan::sent.
+  uint64_t digest_ = 0;
+  std::vector<ShardLookup> lookups_;
+  std::vector<std::vector<RankMessage>> messages_;  // By micro-batch.
+  std::vector<MicroBatch> micro_batches_;
 };
-
-// All that one call sends to one shard for one output.
-struct GpuRoute : GpuMessage {
-  const int64_t* offsets = nullptr;  // Of its bags, in the batch.
-  bool needs_origins = false;
-
-  // Set by count_ids().
-  const int64_t* places = nullptr;  // [bags + 1], as in cuda::PackTask.
-  int64_t* origins = nullptr;
-  // Set by RankMessages: where the answer will lie, on the home GPU.
-  std::byte* reply = nullptr;
-};
-
-// Counts each route's ids, in one launch with `checks`. If there are routes this waits for the
-// stream, since the host must know how much to send. Unless `digest` is null, it gets one of the
-// routes' ids and weights.
-void count_ids(std::span<GpuRoute> routes, std::span<const cuda::CountTask> checks,
-               const GpuBatch& batch, cuda::Scratch& scratch, uint64_t* digest);
-
-// A run of a route's bags, which travels as one message.
-struct GpuChunk : GpuMessage {
-  const GpuRoute* route = nullptr;
-  int64_t first_bag = 0;  // Within the route.
-  int64_t first_id = 0;
-  std::byte* message = nullptr;
-
-  std::byte* reply() const;
-};
-
-// Cuts a route so that no message and its answer exceed `most_bytes`, unless a single bag does. If
-// it has to cut, it waits for the stream.
-std::vector<GpuChunk> cut_route(const GpuRoute& route, int64_t most_bytes, cuda::Stream& stream);
-
-// Writes each chunk's `message`.
-void pack_chunks(std::span<const GpuChunk> chunks, const GpuBatch& batch, cuda::Scratch& scratch);
 
 }  // namespace shardwright

@@ -1,38 +1,38 @@
-// Carries a call's routes to the other GPUs of this process, and their replies back. It uses copies
-// and not loads across GPUs, so it works whether or not they can reach each other's memory.
+// The client for the other GPUs of this process. It uses copies and not loads across GPUs, so it
+// works whether or not they can reach each other's memory. It never makes the host wait.
 
 #pragma once
 
-#include <span>
 #include <vector>
 
-#include "shardwright/sharding/cuda/rank_messages.h"
+#include "shardwright/quant/cuda/scratch.h"
+#include "shardwright/sharding/lookup/shard_client.h"
 #include "shardwright/sharding/store/gpu_ranks.h"
+#include "shardwright/sharding/store/version.h"
 
 namespace shardwright {
 
-// For one call. It must be destroyed before the home's scratch.
-class LocalClient {
+// For one call, which runs on `scratch`'s stream. Its arguments must outlive it.
+class LocalClient final : public ShardClient {
  public:
-  LocalClient(GpuRanks& ranks, GpuRank& home_rank, cuda::Scratch& home)
-      : ranks_(ranks), home_rank_(home_rank), home_(home) {}
-  // Joins, if an error came first: the peers may still be using the home's scratch.
-  ~LocalClient();
-  LocalClient(const LocalClient&) = delete;
-  LocalClient& operator=(const LocalClient&) = delete;
+  LocalClient(const Version& version, GpuRank& home, cuda::Scratch& scratch)
+      : version_(version), home_(home), scratch_(scratch) {}
 
-  // Queues everything on the peers' streams, and sets each route's `reply`.
-  void start(std::span<GpuRoute> routes, const GpuBatch& batch);
+  // Messages must lie in this memory (quant/cuda/peer_access.h). It lasts as long as the scratch.
+  std::byte* allocate(int64_t bytes);
 
-  // Makes the home's stream wait for the replies.
-  void join();
+  int64_t room_bytes(int rank) const override {
+    return version_.weights->gpus()->at(rank).buffer_bytes;
+  }
+  int64_t label_bytes() const override { return 0; }
 
  private:
-  void answer(const RankMessage& message);
+  void start(const MicroBatch& batch) override;
+  void finish() override;
 
-  GpuRanks& ranks_;
-  GpuRank& home_rank_;
-  cuda::Scratch& home_;
+  const Version& version_;
+  GpuRank& home_;
+  cuda::Scratch& scratch_;
   std::vector<GpuRank*> busy_;
 };
 

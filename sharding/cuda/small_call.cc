@@ -7,27 +7,26 @@
 
 namespace shardwright {
 
-SmallCalls::SmallCalls(const GpuSchedule& schedule, GpuRank& home) {
+SmallCalls::SmallCalls(const LookupPlan& plan, const GpuRank& home)
+    : resident_tasks_(home.tasks->on_gpu()) {
+  if (plan.has_sequence || !plan.sent.empty()) return;
   std::vector<Lookup> lookups;
-  for (const OutputUse& output : schedule.outputs) {
-    if (output.pooling == Pooling::kNone || output.combine == Combine::kSums) return;
-    int32_t unchecked = output.checked_output;
-    for (const ShardUse& shard : output.shards_for(home.number)) {
-      if (!output.is_at(shard, home.number)) return;
-      lookups.push_back({&output, &shard, 0, std::exchange(unchecked, cuda::kUnchecked)});
+  int64_t most_blocks = 0;
+  for (const OutputLookup& output : plan.outputs) {
+    if (output.routing().combine != Combine::kPlace) return;
+    auto unchecked = static_cast<int32_t>(output.output);
+    for (const Destination& to : output.destinations) {
+      for (const ShardRoute& route : output.routes) {
+        lookups.push_back({&output, &route, to, home.tasks->index_of(route.key),
+                           std::exchange(unchecked, cuda::kUnchecked)});
+        most_blocks += cuda::Tiling::blocks(cuda::SmallCall::kMostBags, 1,
+                                            static_cast<int>(route.routing.columns));
+      }
     }
   }
-  if (lookups.empty() || lookups.size() > cuda::SmallCallKernel::kMostTasks) return;
-  int64_t most_blocks = 0;
-  for (const Lookup& lookup : lookups) {
-    most_blocks +=
-        cuda::Tiling::blocks(cuda::SmallCall::kMostBags, 1, lookup.shard->task.shard.columns);
+  if (lookups.size() <= cuda::SmallCallKernel::kMostTasks && std::in_range<int32_t>(most_blocks)) {
+    lookups_ = std::move(lookups);
   }
-  if (!std::in_range<int32_t>(most_blocks)) return;
-  const ResidentTasks& resident = home.resident_tasks(*schedule.base.weights);
-  for (Lookup& lookup : lookups) lookup.resident = resident.index_of(lookup.shard->key);
-  resident_tasks_ = resident.on_gpu();
-  lookups_ = std::move(lookups);
 }
 
 bool SmallCalls::can_take(const GpuBatch& batch,
@@ -45,13 +44,13 @@ void SmallCalls::launch(const GpuBatch& batch, std::span<const MutableTensorView
   std::vector<cuda::SmallTask> tasks;
   tasks.reserve(lookups_.size());
   int64_t blocks = 0;
-  for (const auto& [output, shard, resident, checked_output] : lookups_) {
+  for (const auto& [output, route, to, resident, checked_output] : lookups_) {
     const KeyRange& range = batch.bound().range_of(output->feature);
     if (range.bags == 0) continue;
-    const int columns = shard->task.shard.columns;
+    const auto columns = static_cast<int>(route->routing.columns);
     const int bags_per_block = cuda::bags_per_block(columns, batch.ids_per_bag(*output));
-    const cuda::Matrix out = cuda::Matrix::of(matrices[output->matrix].slice_columns(
-        output->first_column + shard->first_column, columns));
+    const cuda::Matrix out = cuda::Matrix::of(
+        matrices[to.matrix].slice_columns(to.column + route->set().column_offset, columns));
     tasks.push_back({.out = out.data,
                      .out_row_bytes = static_cast<int32_t>(out.row_bytes),
                      .resident = resident,
@@ -60,7 +59,7 @@ void SmallCalls::launch(const GpuBatch& batch, std::span<const MutableTensorView
                      .first_bag = static_cast<uint16_t>(range.first_bag),
                      .bags = static_cast<uint16_t>(range.bags),
                      .bags_per_block = static_cast<uint8_t>(bags_per_block),
-                     .uses_batch_weights = shard->uses_batch_weights,
+                     .uses_batch_weights = route->routing.has_weights,
                      .has_aligned_quads = out.has_aligned_quads});
     blocks += cuda::Tiling::blocks(range.bags, bags_per_block, columns);
   }

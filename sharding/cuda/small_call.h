@@ -12,11 +12,10 @@
 
 namespace shardwright {
 
-// For one schedule and one home. It never changes, so any number of threads may use it. Its
-// arguments must outlive it.
+// For one plan, whose caller is `home`. Its arguments must outlive it.
 class SmallCalls {
  public:
-  SmallCalls(const GpuSchedule& schedule, GpuRank& home);
+  SmallCalls(const LookupPlan& plan, const GpuRank& home);
 
   bool can_take(const GpuBatch& batch, std::span<const MutableTensorView> matrices) const;
 
@@ -26,8 +25,9 @@ class SmallCalls {
 
  private:
   struct Lookup {
-    const OutputUse* output = nullptr;
-    const ShardUse* shard = nullptr;
+    const OutputLookup* output = nullptr;
+    const ShardRoute* route = nullptr;
+    Destination to;
     int32_t resident = 0;
     int32_t checked_output = cuda::kUnchecked;
   };

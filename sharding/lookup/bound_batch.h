@@ -1,4 +1,4 @@
-// A batch matched to a schedule: checked, and with each feature's key found.
+// A batch matched to a plan: checked, and with each feature's key found.
 
 #pragma once
 
@@ -25,9 +25,9 @@ void for_each_index(const TensorView& vector, const Body& body) {
 // Serves one call at a time and is then reused, so that in steady state it allocates nothing.
 class BoundBatch {
  public:
-  explicit BoundBatch(const Schedule& schedule) : schedule_(&schedule) {}
+  explicit BoundBatch(const LookupPlan& plan) : plan_(&plan) {}
 
-  // Throws if the batch is unsound or lacks something that the schedule needs. It does not look at
+  // Throws if the batch is unsound or lacks something that the plan needs. It does not look at
   // ids: the lookups do that as they read them. `batch` must outlive the calls below.
   void bind(const Batch& batch);
 
@@ -41,16 +41,17 @@ class BoundBatch {
   const KeyRange& range_of(size_t feature) const { return shape_.keys[key_of(feature)]; }
   // Whether the feature's bags reach the output through inverse indices.
   bool is_expanded(size_t feature) const {
-    return schedule_->layout->expand && range_of(feature).is_indexed;
+    return plan_->layout->expand && range_of(feature).is_indexed;
   }
 
   int64_t rows_of(size_t matrix) const;
+  std::vector<int64_t> output_rows() const;  // Of every matrix.
   Tensor sequence_lengths(size_t matrix) const;
 
   // Reads every id, for a caller that must know before any is looked up. An id counts once for each
   // table that reads it.
   int64_t count_bad_ids() const;
-  int64_t count_bad_ids(const Demand& demand) const;
+  int64_t count_bad_ids(const OutputLookup& output) const;
 
   // Throws for the first id that is out of range, which is the same under every plan.
   [[noreturn]] void refuse_bad_id() const;
@@ -58,11 +59,11 @@ class BoundBatch {
  private:
   void bind_with(const Batch& batch, void (*measure)(const Batch&, BatchShape&));
   void match_keys();
-  void check_demands() const;
+  void check_outputs() const;
   // "sample 3", or "bag 3" where bags are not samples.
   std::string name_bag(size_t feature, int64_t bag) const;
 
-  const Schedule* schedule_;
+  const LookupPlan* plan_;
   const Batch* batch_ = nullptr;
   BatchShape shape_;
   std::vector<std::string> matched_keys_;  // What feature_keys_ holds for. Most callers repeat it.

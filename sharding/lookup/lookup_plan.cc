@@ -1,86 +1,103 @@
 #include "shardwright/sharding/lookup/lookup_plan.h"
 
+#include <algorithm>
 #include <unordered_map>
+#include <utility>
+
+#include "shardwright/core/digest.h"
 
 namespace shardwright {
 namespace {
 
-// At batch 512, within a factor of 1.5 of the times on the grid of docs/performance.md.
-constexpr float kIdNs = 2;
-constexpr float kIdNsPerRowByte = 0.06F;
-constexpr float kOutputRowNs = 5;
-constexpr float kOutputNsPerByte = 0.06F;
+std::vector<ShardRoute> routes_of(const LookupPlan& plan, const ModelOutput& output,
+                                  size_t feature) {
+  const ShardMap& map = *plan.map;
+  const Caller& caller = plan.caller;
+  const TableShards& table = map.tables[output.table];
+  const bool is_on_every_rank =
+      map.world_size == 1 || (table.is_replicated && std::ssize(table.sets) == map.world_size);
+  const bool is_gathered = caller.same_batch && !is_on_every_rank;
+  const ResponseTypes types =
+      response_types(plan.layout->dtype, caller.wire_dtype, caller.same_batch);
 
-class ScheduleBuilder {
- public:
-  explicit ScheduleBuilder(Schedule& schedule)
-      : schedule_(schedule), seen_(schedule.layout->outputs.size()) {}
+  std::vector<ShardRoute> routes;
+  for (int32_t s = 0; s < std::ssize(table.sets); ++s) {
+    ShardKey key{static_cast<int32_t>(output.table), static_cast<int32_t>(output.feature), s};
+    const ShardRouting routing = map.routing(key, types);
+    key.response_type = routing.response_type;
+    const bool is_local =
+        !is_gathered && caller.rank.value_or(table.sets[s].rank) == table.sets[s].rank;
+    // A CPU bucketizes for all of a table's row shards in one pass, so it sends its own a request.
+    const bool reads_batch = routing.combine == Combine::kPlace || map.device != DeviceType::kCpu;
+    routes.push_back({.key = key,
+                      .table = &table,
+                      .feature = feature,
+                      .routing = routing,
+                      .is_in_place = is_local && reads_batch});
+  }
+  if (!table.is_replicated) return routes;
 
-  void add(size_t matrix, const OutputSlot& slot) {
-    const ModelOutput& output = schedule_.layout->outputs[slot.output];
-    const ResidentTable& table = schedule_.weights->tables()[output.table];
-    const TableConfig& config = *table.table.config;
-    const size_t feature = feature_index(config.feature_names[output.feature]);
-    const bool weighted = config.is_weighted && table.table.module->kind == ModuleKind::kPooled;
-    const int64_t positions = config.position_weight_count(output.feature);
-    const bool is_first = !seen_[slot.output];
-    seen_[slot.output] = true;
+  if (std::ranges::any_of(routes, &ShardRoute::is_in_place)) {
+    std::erase_if(routes, [](const ShardRoute& route) { return !route.is_in_place; });
+  }
+  // Each caller starts at another replica, so that batches of one bag are spread too.
+  const auto shares = static_cast<int>(routes.size());
+  int share = is_gathered ? 0 : caller.rank.value_or(0);
+  for (ShardRoute& route : routes) {
+    route.share = share++ % shares;
+    route.shares = shares;
+  }
+  return routes;
+}
 
-    schedule_.matrix_features[matrix].push_back(feature);
-    if (is_first) {
-      schedule_.demands.push_back(
-          {&table, slot.output, feature, weighted, positions == 0 ? kUnlimited : positions});
-    }
-    const int64_t value_bytes = element_bytes(schedule_.layout->dtype);
-    for (const ColumnBlock& stripe : table.stripes) {
-      if (!stripe.is_local()) continue;
-      const int64_t output_bytes = stripe.resident.columns * value_bytes;
-      schedule_.lookups.push_back(
-          {.stripe = &stripe,
-           .feature = feature,
-           .matrix = matrix,
-           .output_offset_bytes = (slot.column + stripe.column_offset) * value_bytes,
-           .output_bytes = output_bytes,
-           .pooling = config.pooling,
-           .uses_batch_weights = weighted,
-           .counts_bad_ids = is_first && stripe.column_offset == 0,
-           .position_weights = table.position_weights(output.feature),
-           .id_cost_ns = id_cost_ns(stripe.resident),
-           .row_cost_ns = row_cost_ns(output_bytes)});
+void list_sent_routes(LookupPlan& plan) {
+  std::vector<ShardRoute*> sent;
+  for (OutputLookup& output : plan.outputs) {
+    for (ShardRoute& route : output.routes) {
+      if (!route.is_in_place) sent.push_back(&route);
     }
   }
-
- private:
-  size_t feature_index(std::string_view name) {
-    const auto [entry, is_new] = feature_indices_.try_emplace(name, schedule_.features.size());
-    if (is_new) schedule_.features.push_back(name);
-    return entry->second;
+  std::ranges::stable_sort(sent, {}, [](const ShardRoute* route) { return route->set().rank; });
+  Digest digest;
+  for (ShardRoute* route : sent) {
+    route->sent_index = plan.sent.size();
+    plan.sent.push_back(route);
+    digest.add(std::as_bytes(std::span(&route->key, 1)));
   }
-
-  Schedule& schedule_;
-  std::vector<bool> seen_;  // By output.
-  std::unordered_map<std::string_view, size_t> feature_indices_;
-};
+  plan.digest = digest.value();
+}
 
 }  // namespace
 
-float id_cost_ns(const ResidentColumns& table) {
-  return kIdNs + kIdNsPerRowByte * static_cast<float>(row_bytes(table.type, table.columns));
-}
+LookupPlan::LookupPlan(std::shared_ptr<const ShardMap> shard_map,
+                       std::shared_ptr<const OutputLayout> output_layout, const Caller& from)
+    : map(std::move(shard_map)),
+      layout(std::move(output_layout)),
+      caller(from),
+      matrix_features(layout->matrices.size()) {
+  std::unordered_map<std::string_view, size_t> feature_indices;
+  std::unordered_map<size_t, size_t> output_indices;
+  for (size_t m = 0; m < layout->matrices.size(); ++m) {
+    has_sequence |= layout->matrices[m].is_sequence;
+    for (const OutputSlot& slot : layout->matrices[m].slots) {
+      const ModelOutput& output = layout->outputs[slot.output];
+      const TableShards& table = map->tables[output.table];
+      const std::string_view name = table.table.config->feature_names[output.feature];
+      const size_t feature = feature_indices.try_emplace(name, features.size()).first->second;
+      if (feature == features.size()) features.push_back(name);
+      matrix_features[m].push_back(feature);
 
-float row_cost_ns(int64_t output_bytes) {
-  return kOutputRowNs + kOutputNsPerByte * static_cast<float>(output_bytes);
-}
-
-Schedule make_schedule(std::shared_ptr<const ResidentWeights> weights, OutputLayout layout) {
-  Schedule schedule{std::move(weights), std::make_shared<const OutputLayout>(std::move(layout))};
-  const std::vector<OutputMatrix>& matrices = schedule.layout->matrices;
-  schedule.matrix_features.resize(matrices.size());
-  ScheduleBuilder builder(schedule);
-  for (size_t m = 0; m < matrices.size(); ++m) {
-    for (const OutputSlot& slot : matrices[m].slots) builder.add(m, slot);
+      const size_t index = output_indices.try_emplace(slot.output, outputs.size()).first->second;
+      if (index == outputs.size()) {
+        const int64_t positions = table.table.config->position_weight_count(output.feature);
+        outputs.push_back({slot.output, feature, &table, output.feature,
+                           positions == 0 ? kUnlimited : positions,
+                           routes_of(*this, output, feature)});
+      }
+      outputs[index].destinations.push_back({m, slot.column});
+    }
   }
-  return schedule;
+  list_sent_routes(*this);
 }
 
 }  // namespace shardwright

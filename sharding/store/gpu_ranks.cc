@@ -39,7 +39,7 @@ GpuRank::GpuRank(int rank_number, cuda::Gpu& rank_gpu, int64_t planned_buffer_by
       gpu(rank_gpu),
       stream(gpu.new_stream()),
       buffer_bytes(std::max(planned_buffer_bytes, gpu.granule_bytes())),
-      asking_buffers(gpu),
+      message_buffers(gpu),
       fault_records(*stream),
       deferred_faults(gpu.allocate(sizeof(cuda::Faults))),
       reloads_on_gpu(gpu.allocate(sizeof(reloads))) {
@@ -52,23 +52,17 @@ cuda::ReloadGuard GpuRank::guard_for(bool is_captured) const {
   return {reinterpret_cast<const uint64_t*>(reloads_on_gpu.get()), reloads};
 }
 
-const ResidentTasks& GpuRank::resident_tasks(const ResidentWeights& weights) {
-  const std::lock_guard lock(turn);
-  if (!resident_tasks_) resident_tasks_.emplace(weights, number, *stream);
-  return *resident_tasks_;
-}
-
 // Only a single bag that is larger than the planned buffers makes it grow.
-std::byte* GpuRank::answering_buffer(int64_t bytes) {
+std::byte* GpuRank::service_buffer(int64_t bytes) {
   constexpr int64_t kAlignmentBytes = 32;  // Of the message's two blocks.
-  if (bytes > answering_bytes_) {
+  if (bytes > service_bytes_) {
     const int64_t size = std::max(bytes, buffer_bytes + kAlignmentBytes);
-    answering_bytes_ = 0;
-    answering_buffer_.reset();
-    answering_buffer_ = gpu.allocate(size);
-    answering_bytes_ = size;
+    service_bytes_ = 0;
+    service_buffer_.reset();
+    service_buffer_ = gpu.allocate(size);
+    service_bytes_ = size;
   }
-  return answering_buffer_.get();
+  return service_buffer_.get();
 }
 
 void GpuRank::set_reloads(uint64_t count) {
@@ -85,7 +79,8 @@ void GpuRank::clear_deferred_faults() {
 }
 
 GpuRanks::GpuRanks(std::span<const Footprint> footprints, const GpuOptions& options,
-                   std::optional<int> only_rank) {
+                   std::optional<int> only_rank, int max_in_flight)
+    : calls_in_flight_(max_in_flight) {
   const auto world_size = static_cast<int>(footprints.size());
   if (const int count = cuda::gpu_count();
       options.indices.empty() && count > 0 && count < world_size) {

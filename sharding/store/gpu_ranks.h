@@ -11,6 +11,7 @@
 
 #include "shardwright/core/batch.h"
 #include "shardwright/core/footprint.h"
+#include "shardwright/core/semaphore.h"
 #include "shardwright/quant/cuda/fault_records.h"
 #include "shardwright/quant/cuda/peer_access.h"
 #include "shardwright/sharding/store/resident_tasks.h"
@@ -26,10 +27,8 @@ struct GpuRank {
 
   // What a call's kernels must check before they read a shard.
   cuda::ReloadGuard guard_for(bool is_captured) const;
-  // Made by the first call. `weights` is the version that owns this rank.
-  const ResidentTasks& resident_tasks(const ResidentWeights& weights);
   // For a message from another rank of this process, on `stream` and under `turn`.
-  std::byte* answering_buffer(int64_t bytes);
+  std::byte* service_buffer(int64_t bytes);
 
   const int number;
   cuda::Gpu& gpu;
@@ -40,8 +39,10 @@ struct GpuRank {
   std::mutex turn;
   const int64_t buffer_bytes;
 
+  std::optional<ResidentTasks> tasks;  // Set once the shards have their places.
+
   // For calls whose home this is.
-  cuda::PeerBuffers asking_buffers;
+  cuda::PeerBuffers message_buffers;
   cuda::FaultRecords fault_records;
 
   // The next four are handed on from version to version, because CUDA graphs hold its addresses.
@@ -52,9 +53,8 @@ struct GpuRank {
 
  private:
   // Guarded by `turn`.
-  std::optional<ResidentTasks> resident_tasks_;
-  Memory answering_buffer_;
-  int64_t answering_bytes_ = 0;
+  Memory service_buffer_;
+  int64_t service_bytes_ = 0;
 };
 
 class GpuRanks {
@@ -62,7 +62,7 @@ class GpuRanks {
   // Opens the GPUs of all ranks or, in a process of a group, of `only_rank`. Throws unless each has
   // room for its ranks' tables.
   GpuRanks(std::span<const Footprint> footprints, const GpuOptions& options,
-           std::optional<int> only_rank);
+           std::optional<int> only_rank, int max_in_flight);
 
   // Those in this process, ascending.
   std::deque<GpuRank>& all() { return ranks_; }
@@ -78,8 +78,12 @@ class GpuRanks {
   // `old` no longer read its shards.
   void take_over_from(GpuRanks& old);
 
+  // For calls that send requests to other ranks, and so hold buffers.
+  Semaphore& calls_in_flight() { return calls_in_flight_; }
+
  private:
   std::deque<GpuRank> ranks_;
+  Semaphore calls_in_flight_;
 };
 
 // The GPU that `options` name for a rank, if they name any.

@@ -11,7 +11,6 @@ LiveWeights::LiveWeights(Version first, int64_t stated_row_alignment)
     : model_(first.weights->model()),
       topology_(first.topology),
       stated_row_alignment_(stated_row_alignment),
-      registry_(model_),
       version_(std::make_shared<const Version>(std::move(first))) {}
 
 std::shared_ptr<const Version> LiveWeights::current() const {
@@ -34,9 +33,9 @@ void LiveWeights::add_user(const std::shared_ptr<VersionUser>& user) {
 
 ChangeReport LiveWeights::write(std::span<const StagedRows> updates, Clock::time_point paused) {
   const PhaseFairMutex::WriteLock writing(*weights_mutex_);
-  ++current()->row_updates;
+  ++current()->id.updates;
   for (const StagedRows& rows : updates) rows.write();
-  return registry_.count_change(&ServingStats::updates, Clock::now() - paused);
+  return count_change(&ServingStats::updates, paused);
 }
 
 ChangeReport LiveWeights::replace(std::shared_ptr<const Version> next, Clock::time_point paused) {
@@ -50,12 +49,25 @@ ChangeReport LiveWeights::replace(std::shared_ptr<const Version> next, Clock::ti
   for (const std::weak_ptr<VersionUser>& user : users_) {
     if (const std::shared_ptr<VersionUser> alive = user.lock()) alive->drop_version();
   }
-  return registry_.count_change(&ServingStats::reloads, Clock::now() - paused);
+  return count_change(&ServingStats::reloads, paused);
 }
 
-ServingStats LiveWeights::stats() const {
-  ServingStats stats = registry_.read();
-  const std::shared_ptr<const Version> version = current();
+ChangeReport LiveWeights::count_change(int64_t ServingStats::* kind, Clock::time_point paused) {
+  const std::chrono::nanoseconds pause = Clock::now() - paused;
+  const std::lock_guard lock(version_mutex_);
+  ++(changes_.*kind);
+  ++changes_.pauses.counts[LatencyHistogram::bin_of(pause.count())];
+  return {++changes_.version, std::chrono::duration<double, std::milli>(pause).count()};
+}
+
+void LiveWeights::add_to(ServingStats& stats) const {
+  std::unique_lock lock(version_mutex_);
+  const std::shared_ptr<const Version> version = version_;
+  stats.version = changes_.version;
+  stats.updates = changes_.updates;
+  stats.reloads = changes_.reloads;
+  stats.pauses = changes_.pauses;
+  lock.unlock();
   for (size_t t = 0; t < stats.tables.size(); ++t) {
     if (version->weights->tables()[t].shares_rows) continue;
     for (const ResidentShard& part : version->weights->tables()[t].shards) {
@@ -63,7 +75,6 @@ ServingStats LiveWeights::stats() const {
     }
     stats.bytes += stats.tables[t].bytes;
   }
-  return stats;
 }
 
 std::shared_ptr<const WeightSource> LiveWeights::view() const {

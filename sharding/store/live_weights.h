@@ -11,9 +11,10 @@
 
 #include "shardwright/core/fork.h"
 #include "shardwright/core/phase_fair_mutex.h"
-#include "shardwright/sharding/request_counters.h"
+#include "shardwright/sharding/store/pins.h"
 #include "shardwright/sharding/store/row_update.h"
 #include "shardwright/sharding/store/version.h"
+#include "shardwright/sharding/types/stats.h"
 
 namespace shardwright {
 
@@ -43,30 +44,35 @@ class LiveWeights {
   LoadInputs reload_inputs(const Version& serving, const ShardingPlan& plan,
                            const WeightSource& source) const;
 
-  // Rows do not change, nor is the version replaced, while anyone is inside.
+  // Rows do not change, nor is the version replaced, while anyone holds a read lock.
   PhaseFairMutex& weights_mutex() const { return *weights_mutex_; }
-  StatsRegistry& registry() { return registry_; }
+  Pins& pins() const { return *pins_; }
   void add_user(const std::shared_ptr<VersionUser>& user);
 
-  // Both close the gate. A group has held requests back since `paused` already. The caller of
+  // Both take the write lock. A group has held requests back since `paused` already. The caller of
   // replace() should still hold the old version, so that it is not freed during the pause.
   ChangeReport write(std::span<const StagedRows> updates, Clock::time_point paused = Clock::now());
   ChangeReport replace(std::shared_ptr<const Version> next,
                        Clock::time_point paused = Clock::now());
 
-  ServingStats stats() const;
+  // Fills in the bytes, and the counts of changes.
+  void add_to(ServingStats& stats) const;
   std::shared_ptr<const WeightSource> view() const;
 
  private:
+  // `kind` is ServingStats::updates or reloads.
+  ChangeReport count_change(int64_t ServingStats::* kind, Clock::time_point paused);
+
   const Model model_;
   const Topology topology_;
   const int64_t stated_row_alignment_;
   const std::shared_ptr<PhaseFairMutex> weights_mutex_ =
-      std::make_shared<PhaseFairMutex>();  // Views may outlive the model.
-  StatsRegistry registry_;
+      std::make_shared<PhaseFairMutex>();                        // Views may outlive the model.
+  const std::shared_ptr<Pins> pins_ = std::make_shared<Pins>();  // So may snapshots.
 
   mutable ForkSafeMutex version_mutex_;
   std::shared_ptr<const Version> version_;
+  ServingStats changes_;  // Guarded by version_mutex_ too.
   ForkSafeMutex users_mutex_;
   std::vector<std::weak_ptr<VersionUser>> users_;
 };

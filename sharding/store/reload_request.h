@@ -5,7 +5,8 @@
 #include <optional>
 
 #include "shardwright/core/error.h"
-#include "shardwright/sharding/sharded_model.h"
+#include "shardwright/core/plan.h"
+#include "shardwright/sharding/types/runtime_options.h"
 
 namespace shardwright {
 

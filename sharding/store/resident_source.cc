@@ -34,7 +34,7 @@ class ResidentSource final : public WeightSource {
                  std::shared_ptr<PhaseFairMutex> weights_mutex)
       : version_(std::move(version)),
         weights_mutex_(std::move(weights_mutex)),
-        row_updates_(version_->row_updates) {
+        row_updates_(version_->id.updates) {
     for (const ResidentTable& table : version_->weights->tables()) {
       const TableConfig& config = *table.table.config;
       const std::string prefix = table_prefixes(table.table).front();
@@ -68,7 +68,7 @@ class ResidentSource final : public WeightSource {
                  std::byte* out) const override {
     const Entry& entry = entries_.at(name);
     const PhaseFairMutex::ReadLock reading(*weights_mutex_);
-    if (version_->row_updates != row_updates_) {
+    if (version_->id.updates != row_updates_) {
       refuse(
           "the model's rows were updated while its weights were being read; hold updates back, "
           "and read them again");

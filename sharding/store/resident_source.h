@@ -9,7 +9,7 @@
 namespace shardwright {
 
 // Presents shards as an unsplit quantized checkpoint. Rows are put together as they are read.
-// The caller is inside the gate. A read throws if rows have been updated since.
+// The caller holds a read lock. A read throws if rows have been updated since.
 std::shared_ptr<const WeightSource> as_weight_source(std::shared_ptr<const Version> version,
                                                      std::shared_ptr<PhaseFairMutex> weights_mutex);
 

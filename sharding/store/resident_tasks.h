@@ -1,31 +1,35 @@
-// The part of each of a rank's lookups that no call changes, kept on its GPU. It belongs to the
-// version, and not to a selection of outputs, so it lasts as long as the shards that it points to.
+// The part of each of a GPU rank's lookups that no call changes, on the host and on the GPU. It
+// belongs to the version, so it lasts as long as the shards that it points to.
 
 #pragma once
 
 #include <cstdint>
-#include <map>
-#include <tuple>
+#include <vector>
 
+#include "shardwright/core/shard_map.h"
 #include "shardwright/quant/cuda/gpu.h"
-#include "shardwright/sharding/cuda/gpu_schedule.h"
 
 namespace shardwright {
+
+class ResidentWeights;
 
 class ResidentTasks {
  public:
   // Waits for `stream`, which is of the rank's GPU.
   ResidentTasks(const ResidentWeights& weights, int rank, cuda::Stream& stream);
 
+  // The key names a shard of this rank. Its task lacks only its bags and its output.
+  const cuda::LookupTask& at(const ShardKey& key) const { return tasks_[index_of(key)]; }
+  int32_t index_of(const ShardKey& key) const {
+    return first_tasks_[key.table][key.set] + key.feature;
+  }
   const cuda::LookupTask* on_gpu() const {
     return reinterpret_cast<const cuda::LookupTask*>(memory_.get());
   }
-  int32_t index_of(const ShardKey& key) const {
-    return indices_.at({key.table, key.feature, key.shard});
-  }
 
  private:
-  std::map<std::tuple<int32_t, int32_t, int32_t>, int32_t> indices_;
+  std::vector<cuda::LookupTask> tasks_;
+  std::vector<std::vector<int32_t>> first_tasks_;  // By table and set.
   Memory memory_;
 };
 

@@ -9,6 +9,7 @@
 #include "shardwright/quant/cuda/transfer.h"
 #include "shardwright/quant/row_codec.h"
 #include "shardwright/quant/table_chunks.h"
+#include "shardwright/sharding/store/arena_store.h"
 #include "shardwright/sharding/store/gpu_loader.h"
 #include "shardwright/sharding/store/gpu_ranks.h"
 
@@ -16,32 +17,6 @@ namespace shardwright {
 namespace {
 
 constexpr int64_t kRemappingChunk = TableReader::kRemappingChunk;
-
-// Replicas share a batch only if they are in one process.
-std::vector<ColumnBlock> make_stripes(const ResidentTable& table, ShardingType type,
-                                      bool shares_batch) {
-  const TableConfig& config = *table.table.config;
-  std::vector<ColumnBlock> stripes;
-  for (const ResidentShard& part : table.shards) {
-    if (part.shard.row_offset == 0) {
-      ColumnBlock& stripe = stripes.emplace_back();
-      stripe.resident = {config.type(), part.shard.columns, part.layout.row_stride_bytes};
-      stripe.resident.id_count = table.has_remapping ? config.num_embeddings : config.rows();
-      stripe.column_offset = part.shard.column_offset;
-      if (type == ShardingType::kReplicated && shares_batch) {
-        stripe.replica = static_cast<int>(stripes.size() - 1);
-        stripe.replicas = static_cast<int>(table.shards.size());
-      }
-    }
-    ColumnBlock& stripe = stripes.back();
-    stripe.resident.segments.push_back({part.shard.row_offset, part.memory});
-    stripe.ranks.push_back(part.shard.rank);
-    if (table.has_remapping && part.memory != nullptr && !stripe.resident.remapping) {
-      stripe.resident.remapping = part.remapping(config);
-    }
-  }
-  return stripes;
-}
 
 void load_chunk(const TableReader& reader, const ResidentTable& table, int64_t begin, int64_t end) {
   const TableConfig& config = *table.table.config;
@@ -126,10 +101,6 @@ std::span<float> ResidentShard::position_weights(const TableConfig& table, size_
   return {weights, static_cast<size_t>(table.position_weight_count(feature))};
 }
 
-bool ColumnBlock::is_local() const {
-  return std::ranges::all_of(resident.segments, [](const RowSegment& s) { return s.rows; });
-}
-
 std::span<const float> ResidentTable::position_weights(size_t feature) const {
   const auto held = std::ranges::find_if(shards, [](const ResidentShard& s) { return s.memory; });
   return held == shards.end() ? std::span<float>() : held->position_weights(*table.config, feature);
@@ -138,9 +109,9 @@ std::span<const float> ResidentTable::position_weights(size_t feature) const {
 ResidentWeights::ResidentWeights(Model model, const Topology& topology, const Placement& placement,
                                  const WeightSource& source, const LoadOptions& options,
                                  const GpuOptions& gpu)
-    : model_(std::move(model)) {
-  const std::vector<TableReader> readers = open_tables(model_, source);
-  state_data_types(model_);
+    : model_(std::make_shared<Model>(std::move(model))) {
+  const std::vector<TableReader> readers = open_tables(*model_, source);
+  state_data_types(*model_);
   std::vector<bool> has_remapping(readers.size());
   for (size_t t = 0; t < readers.size(); ++t) has_remapping[t] = readers[t].has_remapping();
   allocate(topology, placement, has_remapping, std::nullopt, gpu);
@@ -150,12 +121,12 @@ ResidentWeights::ResidentWeights(Model model, const Topology& topology, const Pl
 ResidentWeights::ResidentWeights(Model model, const Topology& topology, const Placement& placement,
                                  const std::vector<bool>& has_remapping, int rank,
                                  const GpuOptions& gpu)
-    : model_(std::move(model)) {
+    : model_(std::make_shared<Model>(std::move(model))) {
   allocate(topology, placement, has_remapping, rank, gpu);
 }
 
 void ResidentWeights::fill(std::span<const TableReader> readers, const LoadOptions& options) {
-  require_tied_weights_equal(model_, readers, options.executor);
+  require_tied_weights_equal(*model_, readers, options.executor);
   TableChunks(readers).for_each(options.executor, options.progress, [&](const TableChunk& chunk) {
     if (tables_[chunk.table].shares_rows) return;
     if (chunk.first_row == 0) load_side_data(readers[chunk.table], tables_[chunk.table]);
@@ -167,10 +138,12 @@ void ResidentWeights::fill(std::span<const TableReader> readers, const LoadOptio
 void ResidentWeights::allocate(const Topology& topology, const Placement& placement,
                                const std::vector<bool>& has_remapping, std::optional<int> only_rank,
                                const GpuOptions& gpu) {
-  const std::vector<Footprint> footprints = rank_footprints(model_, topology, placement);
+  map_ = std::make_shared<const ShardMap>(
+      map_shards(model_, topology, placement, has_remapping, !only_rank));
+  const std::vector<Footprint> footprints = rank_footprints(*model_, topology, placement);
   for (const Footprint& rank : footprints) rank_bytes_.push_back(rank.table_bytes);
   if (topology.compute_device == DeviceType::kCuda) {
-    gpus_ = std::make_shared<GpuRanks>(footprints, gpu, only_rank);
+    gpus_ = std::make_shared<GpuRanks>(footprints, gpu, only_rank, topology.max_in_flight);
   } else {
     require_host_memory(only_rank ? rank_bytes_[*only_rank]
                                   : std::accumulate(rank_bytes_.begin(), rank_bytes_.end(),
@@ -185,20 +158,15 @@ void ResidentWeights::allocate(const Topology& topology, const Placement& placem
     next[rank] = arenas_.emplace_back(device.allocate(rank_bytes_[rank] + spare_bytes)).get();
     devices[rank] = device.id();
   }
-  const std::vector<size_t> owners = tie_owners(model_);
-  const std::vector<bool> shares = shares_rows(model_, placement);
-  for (const TableRef ref : list_tables(model_)) {
+  const std::vector<size_t> owners = tie_owners(*model_);
+  const std::vector<bool> shares = shares_rows(*model_, placement);
+  for (const TableShards& placed : map_->tables) {
     const size_t t = tables_.size();
-    std::vector<Shard> shards = placement[t].shards;
-    std::ranges::stable_sort(shards, {}, [](const Shard& shard) {
-      return std::pair(shard.column_offset, shard.row_offset);
-    });
     ResidentTable& table =
-        tables_.emplace_back(ResidentTable{ref, has_remapping[t], owners[t], shares[t]});
-    for (const Shard& shard : shards) {
-      if (shard.rows == 0) continue;
+        tables_.emplace_back(ResidentTable{placed.table, has_remapping[t], owners[t], shares[t]});
+    for (const Shard& shard : placed.shards) {
       const ShardLayout layout =
-          shard_layout(*ref.config, shard, topology.resident_row_alignment());
+          shard_layout(*placed.table.config, shard, topology.resident_row_alignment());
       table.shards.push_back({shard, layout, next[shard.rank], devices[shard.rank]});
       if (shares[t]) {
         table.shards.back().memory = tables_[owners[t]].shards[table.shards.size() - 1].memory;
@@ -206,7 +174,32 @@ void ResidentWeights::allocate(const Topology& topology, const Placement& placem
         next[shard.rank] += layout.total_bytes;
       }
     }
-    table.stripes = make_stripes(table, placement[t].sharding_type, !only_rank);
+    add_stores(placed, table);
+  }
+  if (!gpus_) return;
+  for (GpuRank& rank : gpus_->all()) rank.tasks.emplace(*this, rank.number, *rank.stream);
+}
+
+void ResidentWeights::add_stores(const TableShards& layout, ResidentTable& table) const {
+  const TableConfig& config = *table.table.config;
+  const bool is_row_wise = layout.shards.back().row_offset > 0;
+  table.stores.resize(layout.sets.size());
+  for (int32_t set = 0; set < std::ssize(layout.sets); ++set) {
+    const ResidentShard& first = table.shards[layout.sets[set].first_shard];
+    if (first.memory == nullptr) continue;
+    ResidentColumns columns{
+        {config.type(), config.rows(), first.shard.columns, first.layout.row_stride_bytes}};
+    if (!is_row_wise) columns.segments = {{0, first.memory}};
+    for (size_t s = 0; is_row_wise && s < table.shards.size(); ++s) {
+      const ResidentShard& part = table.shards[s];
+      columns.segments.push_back(
+          {part.shard.row_offset, layout.set_of_shard[s] == set ? part.memory : nullptr});
+    }
+    cuda::Stream* const stream = gpus_ ? gpus_->at(first.shard.rank).stream.get() : nullptr;
+    table.stores[set] = make_arena_store(std::move(columns), stream);
+    if (table.mapper) continue;
+    table.mapper = table.has_remapping ? make_pruning_mapper(first.remapping(config), stream)
+                                       : make_identity_mapper();
   }
 }
 

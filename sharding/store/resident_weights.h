@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "shardwright/core/executor.h"
@@ -13,9 +14,11 @@
 #include "shardwright/core/model.h"
 #include "shardwright/core/plan.h"
 #include "shardwright/core/progress.h"
+#include "shardwright/core/shard_map.h"
 #include "shardwright/core/weight_source.h"
-#include "shardwright/quant/resident_columns.h"
 #include "shardwright/quant/table_reader.h"
+#include "shardwright/sharding/store/id_mapper.h"
+#include "shardwright/sharding/store/shard_store.h"
 #include "shardwright/sharding/types/gpu_call.h"
 
 namespace shardwright {
@@ -37,26 +40,15 @@ struct ResidentShard {
   MutableTensorView vector_at(int64_t offset_bytes, ScalarType type, int64_t size) const;
 };
 
-// Shards that together answer any id, for the same columns: all the shards of a row-wise table, and
-// otherwise one. Of `replicas` stripes with the same columns, each takes a share of the batch.
-struct ColumnBlock {
-  ResidentColumns resident;
-  int64_t column_offset = 0;
-  int replica = 0;
-  int replicas = 1;
-  std::vector<int> ranks;  // Beside resident.segments.
-
-  // Whether this process holds all of its rows.
-  bool is_local() const;
-};
-
 struct ResidentTable {
   TableRef table;
   bool has_remapping = false;
   size_t tie_owner = 0;      // As tie_owners() gives it.
   bool shares_rows = false;  // Its shards' memory is that table's, and is filled as that one's.
-  std::vector<ResidentShard> shards;
-  std::vector<ColumnBlock> stripes;
+  std::vector<ResidentShard> shards;  // Beside TableShards::shards.
+  // Beside TableShards::sets, and null for a set that another process holds.
+  std::vector<std::unique_ptr<ShardStore>> stores;
+  std::unique_ptr<IdMapper> mapper;  // Null if this process holds no shard of the table.
 
   // Empty if the feature has none, or this process holds no shard of the table.
   std::span<const float> position_weights(size_t feature) const;
@@ -85,7 +77,15 @@ class ResidentWeights {
   ResidentWeights(const ResidentWeights&) = delete;
   ResidentWeights& operator=(const ResidentWeights&) = delete;
 
-  const Model& model() const { return model_; }
+  // Puts another kind of store in the arena's place, before the weights are shared. Returns the
+  // old.
+  std::unique_ptr<ShardStore> replace_store(size_t table, size_t set,
+                                            std::unique_ptr<ShardStore> store) {
+    return std::exchange(tables_[table].stores[set], std::move(store));
+  }
+
+  const Model& model() const { return *model_; }
+  const std::shared_ptr<const ShardMap>& map() const { return map_; }
   const std::vector<ResidentTable>& tables() const { return tables_; }
   // The size of each rank's arena.
   const std::vector<int64_t>& rank_bytes() const { return rank_bytes_; }
@@ -97,7 +97,10 @@ class ResidentWeights {
                 const std::vector<bool>& has_remapping, std::optional<int> only_rank,
                 const GpuOptions& gpu);
 
-  Model model_;
+  void add_stores(const TableShards& layout, ResidentTable& table) const;
+
+  std::shared_ptr<Model> model_;
+  std::shared_ptr<const ShardMap> map_;
   std::vector<int64_t> rank_bytes_;
   std::shared_ptr<GpuRanks> gpus_;
   std::vector<Memory> arenas_;

@@ -1,46 +1,19 @@
 #include "shardwright/sharding/store/row_update.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
 #include <span>
 #include <string>
 
 #include "shardwright/core/error.h"
-#include "shardwright/core/wrapped_names.h"
+#include "shardwright/core/find_table.h"
 #include "shardwright/quant/cpu/quantize_rows.h"
 #include "shardwright/quant/cuda/transfer.h"
 #include "shardwright/quant/row_codec.h"
 #include "shardwright/sharding/store/gpu_ranks.h"
 
 namespace shardwright {
-
-size_t find_table(std::span<const TableRef> tables, std::string_view name) {
-  // By full name, by short name, and by full name but for wrappers.
-  std::array<std::vector<size_t>, 3> matches;
-  for (size_t t = 0; t < tables.size(); ++t) {
-    const std::string& own = tables[t].config->name;
-    if (!name.ends_with(own)) continue;
-    const std::string_view before = name.substr(0, name.size() - own.size());
-    if (before.empty()) matches[1].push_back(t);
-    if (!before.ends_with('/')) continue;
-    const std::string_view path = before.substr(0, before.size() - 1);
-    if (path == tables[t].module->path) matches[0].push_back(t);
-    if (without_wrappers(path) == without_wrappers(tables[t].module->path)) matches[2].push_back(t);
-  }
-  const auto* found = std::ranges::find_if_not(matches, &std::vector<size_t>::empty);
-  if (found == matches.end()) {
-    std::vector<std::string_view> known;
-    for (const TableRef table : tables) known.emplace_back(table.config->name);
-    refuse("the model has no table {}; the nearest is {}", in_quotes(name),
-           in_quotes(nearest_word(name, known)));
-  }
-  if (found->size() == 1) return found->front();
-  refuse("several modules have a table {}; use a full name, such as {}", in_quotes(name),
-         in_quotes(tables[found->front()].full_name()));
-}
-
 namespace {
 
 // With contiguous rows. `copy` keeps it alive, if it had to be made.
@@ -65,30 +38,6 @@ TensorView on_host(const TensorView& view, Tensor& copy) {
   }
   refuse("{}: as {}, the new row of id {} would overflow fp16, whose limit is 65504; clip the row",
          table.label(), table.config->type(), id);
-}
-
-// The entries of a shard's remapping for these ids.
-Tensor remap(const ResidentWeights& weights, const TableConfig& config, const ResidentShard& part,
-             const std::vector<int64_t>& ids) {
-  const TensorView map = part.remapping(config);
-  const int64_t count = std::ssize(ids);
-  if (weights.gpus() == nullptr) {
-    Tensor rows = Tensor::vector(ScalarType::kInt64, count);
-    for (int64_t i = 0; i < count; ++i) rows.view.as<int64_t>()[i] = index_at(map, ids[i]);
-    return rows;
-  }
-  cuda::Stream& stream = *weights.gpus()->at(part.shard.rank).stream;
-  const Tensor wanted = cuda::copy_to_gpu(view_of(ids), stream);
-  const Tensor rows = cuda::allocate_matrix(map.type, count, 1, stream);
-  stream.launch(cuda::CopyKernel{.from = map.data,
-                                 .to = rows.view.data,
-                                 .rows = count,
-                                 .columns = 1,
-                                 .element_bytes = element_bytes(map.type),
-                                 .from_strides = {1, 1},
-                                 .to_strides = {1, 1},
-                                 .from_rows = wanted.view.as<int64_t>()});
-  return cuda::copy_to_host(rows.view, stream);
 }
 
 struct Target {
@@ -145,20 +94,21 @@ RowUpdate quantize_update(const Model& model, std::string_view table_name, const
 }
 
 void check_ids(const ResidentWeights& weights, const RowUpdate& update) {
-  const ResidentTable& table = weights.tables().at(update.table);
-  const int64_t id_count = table.stripes.front().resident.id_count;
+  const TableShards& table = weights.map()->tables.at(update.table);
   for (const int64_t id : update.ids) {
-    if (id >= 0 && id < id_count) continue;
+    if (table.ids.contains(id)) continue;
     refuse("{}: id {} cannot be updated, because its ids are 0 to {}", table.table.label(), id,
-           id_count - 1);
+           table.ids.id_count - 1);
   }
 }
 
-std::vector<const ResidentTable*> tables_written(const ResidentWeights& weights, size_t table) {
-  std::vector<const ResidentTable*> written;
-  const size_t owner = weights.tables().at(table).tie_owner;
-  for (const ResidentTable& other : weights.tables()) {
-    if (other.tie_owner == owner && !other.shares_rows) written.push_back(&other);
+std::vector<size_t> tables_written(const ResidentWeights& weights, size_t table) {
+  const std::vector<ResidentTable>& tables = weights.tables();
+  std::vector<size_t> written;
+  for (size_t t = 0; t < tables.size(); ++t) {
+    if (tables[t].tie_owner == tables.at(table).tie_owner && !tables[t].shares_rows) {
+      written.push_back(t);
+    }
   }
   return written;
 }
@@ -166,73 +116,47 @@ std::vector<const ResidentTable*> tables_written(const ResidentWeights& weights,
 StagedRows::StagedRows(const ResidentWeights& weights, const RowUpdate& update)
     : weights_(&weights) {
   check_ids(weights, update);
-  for (const ResidentTable* table : tables_written(weights, update.table)) stage(*table, update);
+  for (const size_t table : tables_written(weights, update.table)) stage(table, update);
 }
 
-void StagedRows::stage(const ResidentTable& table, const RowUpdate& update) {
-  const ResidentWeights& weights = *weights_;
-  const TableConfig& config = *table.table.config;
-  const auto held = std::ranges::find_if(table.shards, &ResidentShard::memory);
-  if (held == table.shards.end() || update.ids.empty()) return;
+void StagedRows::stage(size_t table, const RowUpdate& update) {
+  const ResidentTable& held = weights_->tables()[table];
+  const TableShards& layout = weights_->map()->tables[table];
+  const TableConfig& config = *held.table.config;
+  if (!held.mapper || update.ids.empty()) return;
 
-  const Tensor remapped =
-      table.has_remapping ? remap(weights, config, *held, update.ids) : Tensor();
-  const TensorView rows = table.has_remapping ? TensorView(remapped.view) : view_of(update.ids);
+  std::vector<int64_t> buffer(update.ids.size());
+  const TensorView rows = held.mapper->map(view_of(update.ids), buffer);
   for (int64_t i = 0; i < rows.rows(); ++i) pruned_ids_ += index_at(rows, i) == kPrunedId ? 1 : 0;
   const std::vector<Target> targets = list_targets(rows);
   const TensorView whole = TensorView::matrix(update.rows.data(), ScalarType::kUInt8, rows.rows(),
                                               row_bytes(config.type(), config.embedding_dim));
 
-  for (const ResidentShard& part : table.shards) {
-    const Shard& shard = part.shard;
+  for (size_t s = 0; s < layout.shards.size(); ++s) {
+    const Shard& shard = layout.shards[s];
+    ShardStore* const store = held.stores[layout.set_of_shard[s]].get();
     const std::span own(
         std::ranges::lower_bound(targets, shard.row_offset, {}, &Target::row),
         std::ranges::lower_bound(targets, shard.row_offset + shard.rows, {}, &Target::row));
-    if (part.memory == nullptr || own.empty()) continue;
-    const int64_t count = std::ssize(own);
-    Part staged{&part, Tensor::vector(ScalarType::kInt64, count),
-                Tensor::matrix(ScalarType::kUInt8, count, part.layout.row_stride_bytes)};
-    std::memset(staged.rows.view.data, 0, staged.rows.view.size_bytes());
-    for (int64_t i = 0; i < count; ++i) {
-      staged.places.view.as<int64_t>()[i] = own[i].row - shard.row_offset;
+    if (store == nullptr || own.empty()) continue;
+    std::vector<int64_t> numbers;
+    const Tensor bytes =
+        Tensor::matrix(ScalarType::kUInt8, std::ssize(own), store->shape().row_stride_bytes);
+    std::memset(bytes.view.data, 0, bytes.view.size_bytes());
+    for (const Target& target : own) {
       copy_columns({config.type(), shard.column_offset, 0, shard.columns},
-                   whole.slice_rows(own[i].entry, 1), staged.rows.view.slice_rows(i, 1));
+                   whole.slice_rows(target.entry, 1),
+                   bytes.view.slice_rows(std::ssize(numbers), 1));
+      numbers.push_back(target.row);
     }
-    if (weights.gpus() != nullptr) {
-      cuda::Stream& stream = *weights.gpus()->at(shard.rank).stream;
-      staged.places = cuda::copy_to_gpu(staged.places.view, stream);
-      staged.rows = cuda::copy_to_gpu(staged.rows.view, stream);
-      stream.synchronize();
-    }
-    parts_.push_back(std::move(staged));
+    writes_.push_back(store->prepare_write(std::move(numbers), bytes));
   }
 }
 
 void StagedRows::write() const {
   GpuRanks* const gpus = weights_->gpus();
   if (gpus != nullptr) gpus->synchronize();
-  for (const auto& [part, places, rows] : parts_) {
-    const int64_t* const place = places.view.as<int64_t>();
-    const int64_t count = rows.view.rows();
-    const int64_t stride = part->layout.row_stride_bytes;
-    if (gpus == nullptr) {
-      for (int64_t i = 0; i < count; ++i) {
-        std::memcpy(part->memory + place[i] * stride, rows.view.data + i * stride, stride);
-      }
-      continue;
-    }
-    constexpr int64_t kWordBytes = 8;  // Rows on a GPU are padded to 16.
-    const int64_t words = stride / kWordBytes;
-    gpus->at(part->shard.rank)
-        .stream->launch(cuda::CopyKernel{.from = rows.view.data,
-                                         .to = part->memory,
-                                         .rows = count,
-                                         .columns = words,
-                                         .element_bytes = kWordBytes,
-                                         .from_strides = {words, 1},
-                                         .to_strides = {words, 1},
-                                         .to_rows = place});
-  }
+  for (const ShardStore::Write& write : writes_) write();
   if (gpus != nullptr) gpus->synchronize();
 }
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <string_view>
 #include <vector>
 
@@ -18,9 +17,6 @@ struct RowUpdate {
   std::vector<std::byte> rows;  // row_bytes() for each id.
 };
 
-// The index of the table that ShardedModel::update_rows() would take the name for.
-size_t find_table(std::span<const TableRef> tables, std::string_view name);
-
 // Takes the arguments of ShardedModel::update_rows(), and checks all but the ids' range.
 RowUpdate quantize_update(const Model& model, std::string_view table, const TensorView& ids,
                           const TensorView& rows);
@@ -29,7 +25,7 @@ RowUpdate quantize_update(const Model& model, std::string_view table, const Tens
 void check_ids(const ResidentWeights& weights, const RowUpdate& update);
 
 // The table and those tied to it, apart from any that share another's rows.
-std::vector<const ResidentTable*> tables_written(const ResidentWeights& weights, size_t table);
+std::vector<size_t> tables_written(const ResidentWeights& weights, size_t table);
 
 // An update cut to fit the shards that this process holds, each part on its shard's device.
 class StagedRows {
@@ -44,16 +40,10 @@ class StagedRows {
   void write() const;
 
  private:
-  struct Part {
-    const ResidentShard* shard = nullptr;
-    Tensor places;  // int64: rows of the shard, each at most once.
-    Tensor rows;    // uint8, with the shard's columns and stride.
-  };
-
-  void stage(const ResidentTable& table, const RowUpdate& update);
+  void stage(size_t table, const RowUpdate& update);
 
   const ResidentWeights* weights_;
-  std::vector<Part> parts_;
+  std::vector<ShardStore::Write> writes_;
   int64_t pruned_ids_ = 0;
 };
 

@@ -6,8 +6,9 @@
 #include <memory>
 #include <vector>
 
-#include "shardwright/sharding/sharded_model.h"
 #include "shardwright/sharding/store/resident_weights.h"
+#include "shardwright/sharding/types/runtime_options.h"
+#include "shardwright/sharding/types/version_id.h"
 
 namespace shardwright {
 
@@ -15,11 +16,9 @@ struct Version {
   Topology topology;  // Completed, for this plan.
   Placement placement;
   std::shared_ptr<const ResidentWeights> weights;
-  mutable int64_t row_updates = 0;  // Guarded, like the rows, by the model's gate.
+  mutable VersionId id;  // Guarded, like the rows, by LiveWeights::weights_mutex().
 
-  // The rest is for a group.
-  uint64_t digest = 0;  // Of model, plan and weights as loaded; the same on every rank.
-  // For each rank, the most that one other rank's ids and their answers may take there in a round.
+  // In a group, for each rank: the most that one caller's message may take there in a round.
   std::vector<int64_t> quotas;
 
   ShardingPlan plan() const { return to_plan(weights->model(), topology, placement); }

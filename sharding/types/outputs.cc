@@ -4,7 +4,6 @@
 #include <unordered_set>
 
 #include "shardwright/core/error.h"
-#include "shardwright/quant/cuda/transfer.h"
 
 namespace shardwright {
 namespace {
@@ -124,19 +123,6 @@ NamedOutput Outputs::at(std::string_view name) const {
     }
   }
   refuse("output {} is in none of the groups that were asked for", in_quotes(name));
-}
-
-Outputs to_host(Outputs outputs, void* stream) {
-  const auto fetch = [stream](Tensor& tensor) {
-    const DeviceId device = tensor.view.device;
-    if (device.type == DeviceType::kCpu) return;
-    tensor = cuda::copy_to_host(tensor.view, *cuda::open_gpu(device.index).stream(stream));
-  };
-  for (OutputTensor& matrix : outputs.matrices) {
-    fetch(matrix.values);
-    if (matrix.lengths) fetch(*matrix.lengths);
-  }
-  return outputs;
 }
 
 }  // namespace shardwright

@@ -351,8 +351,8 @@ TEST(Footprint, BuffersFollowTheWayOfServing) {
         complete_topology({.world_size = 3, .serving = serving, .output_dtype = output}), 10);
   };
   constexpr int64_t kInFlight = 2;
-  constexpr int64_t kIds = 2 * 5 * 10 * 8;  // Twice the expected ids of ten bags.
-  constexpr int64_t kLengths = 10 * 8;
+  constexpr int64_t kIds = 2 * 5 * 10 * 4;   // Twice the expected ids of ten bags.
+  constexpr int64_t kLengths = 32 + 11 * 8;  // With the lookup's description.
   constexpr int64_t kOutputs = 10 * 8 * 4;
   EXPECT_EQ(bytes(kTableWise, 100, Serving::kLocal), 0);
   EXPECT_EQ(bytes(kReplicated, 100, Serving::kPerRank), 0);
@@ -363,6 +363,11 @@ TEST(Footprint, BuffersFollowTheWayOfServing) {
             kInFlight * kOutputs / 2);
   EXPECT_EQ(bytes(kRowWise, 25, Serving::kFrontEnd, ScalarType::kFloat16),
             kInFlight * (kIds / 4 + kLengths + kOutputs));  // Partial sums stay fp32.
+  // The one rank without a replica sends half of its batch to each of the two.
+  EXPECT_EQ(
+      shard_buffer_bytes(table, kReplicated, {0, 0, 100, 8},
+                         complete_topology({.world_size = 3, .serving = Serving::kPerRank}), 10, 2),
+      kInFlight * (kIds / 2 + 32 + 6 * 8 + kOutputs / 2));
 }
 
 }  // namespace

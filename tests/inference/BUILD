@@ -32,6 +32,7 @@ sw_test(
         ":output_bytes",
         "//comm/threads:internal",
         "//inference:internal",
+        "//sharding/store",
         "//tests/support:batch_steps",
         "//tests/support:checkpoint_edits",
         "//tests/support:config_case",

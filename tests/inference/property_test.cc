@@ -62,8 +62,6 @@ Batch make_weighted_batch(const std::vector<KeyBags>& keys) {
   return batch;
 }
 
-// Past 4 MiB, whole cache lines of the output bypass the cache. Here some tables' columns start on
-// a line and some do not, and bags of one id alternate with longer ones.
 // Each rank's rows, remappings and position weights lie apart, and within the bytes that it counts.
 void expect_shards_lie_within_counted_bytes(const ShardedModel& sharded,
                                             const WeightSource& source) {
@@ -102,6 +100,8 @@ void expect_shards_lie_within_counted_bytes(const ShardedModel& sharded,
   }
 }
 
+// Past 4 MiB, whole cache lines of the output bypass the cache. Here some tables' columns start on
+// a line and some do not, and bags of one id alternate with longer ones.
 TEST(Property, ALargeOutputHasTheBytesOfItsHalves) {
   std::vector<TableConfig> tables;
   for (const int64_t dim : {128, 16, 88, 8, 20, 64, 12, 176}) {

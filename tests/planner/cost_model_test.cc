@@ -50,7 +50,8 @@ constexpr Block kWhole = {.rows = 1000, .columns = 60};
 constexpr Block kQuarter = {.rows = 250, .columns = 60};
 constexpr double kLookupNs = 50 * (3 + 7 + 60 * 0.5);  // Rows of 64 bytes are one line each.
 constexpr double kOutputBytes = 10 * 60 * 4;
-constexpr double kInputBytes = 50 * 8 + 10 * 8;
+constexpr double kFixedBytes = 32 + 8;  // The description of a lookup, and its first offset.
+constexpr double kInputBytes = kFixedBytes + 50 * 4 + 10 * 8;
 
 double ns(const ShardCost& cost) { return cost.compute_ms * 1e6; }
 
@@ -93,7 +94,8 @@ TEST(InferenceCost, APerRequestFeatureCostsItsOwnBags) {
   table.batch_sizes = {2};  // Of the batch's 10.
   const ShardCost cost = inference(Serving::kFrontEnd)->shard_cost(table, kTableWise, kWhole);
   EXPECT_DOUBLE_EQ(ns(cost), 1000 + (kLookupNs + kOutputBytes / 4) / 5);
-  EXPECT_DOUBLE_EQ(cost.traffic_bytes, (kInputBytes + kOutputBytes) / 5);
+  EXPECT_DOUBLE_EQ(cost.traffic_bytes,
+                   kFixedBytes + (kInputBytes - kFixedBytes + kOutputBytes) / 5);
   // One pool of threads also copies the two results to all ten samples.
   EXPECT_DOUBLE_EQ(ns(inference(Serving::kLocal)->shard_cost(table, kTableWise, kWhole)),
                    1000 + kLookupNs / 5 + kOutputBytes / 4);
@@ -123,15 +125,15 @@ TEST(InferenceCost, PerRankServesEveryRanksBatch) {
   const auto costs = inference(Serving::kPerRank);
   const ShardCost whole = costs->shard_cost(table_of(60), kTableWise, kWhole);
   EXPECT_DOUBLE_EQ(ns(whole), 1000 + 4 * (kLookupNs + kOutputBytes / 4));
-  EXPECT_DOUBLE_EQ(whole.traffic_bytes, 4 * (kInputBytes + kOutputBytes));
+  EXPECT_DOUBLE_EQ(whole.traffic_bytes, 3 * (kInputBytes + kOutputBytes));
   // A row shard gets a quarter of the ids, but every bag's length, and returns every bag's sum.
   EXPECT_DOUBLE_EQ(costs->shard_cost(table_of(60), kRowWise, kQuarter).traffic_bytes,
-                   4 * (100 + 80 + kOutputBytes));
+                   3 * (kFixedBytes + 50 + 80 + kOutputBytes));
   const ShardCost replica = costs->replica_cost(table_of(60), {4, true}, 2);
   EXPECT_DOUBLE_EQ(ns(replica), 1000 + kLookupNs + kOutputBytes / 4);
   EXPECT_EQ(replica.traffic_bytes, 0);
-  // Of four peers one is the rank itself, one is on its host, and two are not.
-  EXPECT_DOUBLE_EQ(costs->rank_cost(1).ms_per_traffic_byte * 1e6, (1 / 10.0 + 2 / 2.0) / 4);
+  // Of the three other ranks, one is on this rank's host.
+  EXPECT_DOUBLE_EQ(costs->rank_cost(1).ms_per_traffic_byte * 1e6, (1 / 10.0 + 2 / 2.0) / 3);
   EXPECT_DOUBLE_EQ(costs->rank_cost(1).messages_ms, 3 * 0.017);
 }
 
@@ -150,7 +152,7 @@ TEST(InferenceCost, AFrontEndPaysByDistanceFromRankZero) {
 TEST(InferenceCost, ASharedBatchSendsOutputsToAllAndNoIds) {
   const auto costs = inference(Serving::kSameBatch);
   EXPECT_DOUBLE_EQ(costs->shard_cost(table_of(60), kTableWise, kWhole).traffic_bytes,
-                   4 * kOutputBytes);
+                   3 * kOutputBytes);
   EXPECT_DOUBLE_EQ(ns(costs->shard_cost(table_of(60), kRowWise, kQuarter)),
                    1000 + kLookupNs / 4 + 50 * 11 + kOutputBytes / 4);
   EXPECT_DOUBLE_EQ(costs->rank_cost(0).messages_ms, 2 * 0.017);
@@ -162,9 +164,9 @@ TEST(InferenceCost, NarrowOutputsHalveTrafficButNotPartialSums) {
   topology.output_dtype = ScalarType::kFloat16;
   const auto costs =
       make_cost_model(CostModelKind::kInference, topology, model_of({table_of(60)}, 10));
-  EXPECT_DOUBLE_EQ(costs->shard_cost(table_of(60), kTableWise, kWhole).traffic_bytes, kOutputBytes);
-  EXPECT_DOUBLE_EQ(costs->shard_cost(table_of(60), kRowWise, kQuarter).traffic_bytes,
-                   2 * kOutputBytes);
+  EXPECT_DOUBLE_EQ(costs->shard_cost(table_of(60), kTableWise, kWhole).traffic_bytes,
+                   kOutputBytes / 2);
+  EXPECT_DOUBLE_EQ(costs->shard_cost(table_of(60), kRowWise, kQuarter).traffic_bytes, kOutputBytes);
 }
 
 TEST(InferenceCost, RefusesConstantsOutOfRange) {

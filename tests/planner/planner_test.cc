@@ -106,8 +106,8 @@ TEST(Planner, BudgetsForPaddingAndBuffers) {
                                4096);
   Topology topology = gpu_ranks(1);
   topology.serving = Serving::kLocal;
-  // 16 bytes a row; and for two calls, twice 50 ids and a length for each bag, and its output.
-  const int64_t bytes = 16'000'000 + int64_t{2} * 4096 * (2 * 50 * 8 + 8 + 8 * 4);
+  // 16 bytes a row; and for two calls, twice 50 ids and an offset for each bag, and its output.
+  const int64_t bytes = 16'000'000 + int64_t{2} * (8 + 4096 * (2 * 50 * 4 + 8 + 8 * 4));
   topology.memory_bytes.assign(1, bytes);
   EXPECT_EQ(must_plan(model, topology).estimate->ranks[0].bytes, bytes);
   topology.memory_bytes[0] -= 1;

@@ -16,8 +16,8 @@ sw_test(
     srcs = [
         "answers_test.cc",
         "changes_test.cc",
-        "faulty_peers_test.cc",
         "loading_test.cc",
+        "reentry_test.cc",
         "serving_test.cc",
     ],
     deps = [

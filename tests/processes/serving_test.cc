@@ -14,8 +14,8 @@ using std::chrono::milliseconds;
 
 // Bytes on the wire, as docs/processes.md gives them.
 constexpr int64_t kHeaders = 2 * 120;
-constexpr int64_t message_bytes(int64_t questions, int64_t bags, int64_t ids) {
-  return 40 + 48 * questions + 8 * (bags + 1) + 8 * ids;
+constexpr int64_t lookup_bytes(int64_t ids, int64_t bags = 2) {
+  return 32 + 8 * (bags + 1) + round_up(4 * ids, 8);
 }
 
 template <typename Action>
@@ -55,10 +55,10 @@ TEST_P(ThreeRanks, ARequestIsThreeCollectivesThatCarryOnlyWhatTheyMust) {
     };
     constexpr int64_t kColumn = 2 * sizeof(float);
     expect("copies", 1, 0, 0);
-    expect("whole", 3, message_bytes(1, 2, 7), 8 * kColumn);
-    expect("columns", 3, message_bytes(1, 2, 7) + message_bytes(2, 2, 7), 6 * kColumn);
-    expect("rows", 3, message_bytes(1, 2, 2) + message_bytes(1, 2, 1), 16 * kColumn);
-    expect("", 3, message_bytes(3, 6, 16) + message_bytes(3, 4, 8), 30 * kColumn);
+    expect("whole", 3, lookup_bytes(7), 8 * kColumn);
+    expect("columns", 3, 3 * lookup_bytes(7), 6 * kColumn);
+    expect("rows", 3, lookup_bytes(2) + lookup_bytes(1), 16 * kColumn);
+    expect("", 3, 4 * lookup_bytes(7) + lookup_bytes(2) + lookup_bytes(1), 30 * kColumn);
   });
 }
 
@@ -76,7 +76,7 @@ TEST_P(ThreeRanks, APerRequestFeatureCrossesTheWireOnceBothWays) {
       small.options.runtime.group.wire_dtype = wire;
       const Traffic traffic = request(me, small.load(), "whole", batch);
       if (me.rank != 0) continue;
-      EXPECT_EQ(traffic.bytes_sent, kHeaders + message_bytes(1, 1, 3));
+      EXPECT_EQ(traffic.bytes_sent, kHeaders + lookup_bytes(3, 1));
       EXPECT_EQ(traffic.bytes_received, kHeaders + 8 * element_bytes(wire));
     }
   });
@@ -88,9 +88,10 @@ TEST_P(ThreeRanks, NoIdsTravelWhenAllHoldTheBatch) {
     const ShardedModel model = small.load();
     const Batch batch = SmallModel::batch({std::vector<int64_t>(5000, 40)});
     const Traffic traffic = traffic_of(me, [&] { small.expect_right(model, batch); });
-    EXPECT_EQ(traffic.collectives, 3);
-    const int64_t own_columns = std::array{2, 10, 4}[me.rank];
-    EXPECT_EQ(traffic.bytes_sent, kHeaders + (2 * own_columns + 8) * 4);
+    EXPECT_EQ(traffic.collectives, 2);
+    // A column shard's two values are padded to 16 bytes, and every rank has 8 partial sums.
+    const int64_t own_bytes = std::array{16, 32 + 16, 2 * 16}[me.rank] + 32;
+    EXPECT_EQ(traffic.bytes_sent, kHeaders + 2 * own_bytes);
   });
 }
 

@@ -1,5 +1,5 @@
-// The counting behind stats(). A request writes only to a counters that it has to itself, by
-// feature. Tallies are added up, by table, when somebody asks.
+// The counting behind stats(). A request writes only to counters that it has to itself, by feature.
+// They are added up, by table, when somebody asks.
 
 #pragma once
 
@@ -25,24 +25,22 @@ class StatsRegistry {
   explicit StatsRegistry(const Model& model);
 
   void count_failed_request();
-  // `kind` is ServingStats::updates or reloads.
-  ChangeReport count_change(int64_t ServingStats::* kind, std::chrono::nanoseconds pause);
 
-  // Without the bytes.
+  // Only the counts of requests and ids.
   ServingStats read() const;
 
  private:
   friend class RequestCounters;
 
   mutable ForkSafeMutex mutex_;
-  ServingStats settled_;  // All but the tallies that live.
+  ServingStats settled_;  // From failed requests, and counters that have been destroyed.
   std::unordered_set<const RequestCounters*> counters_;
 };
 
 // For one thread at a time, while the registry reads it on any. Its arguments must outlive it.
 class RequestCounters {
  public:
-  RequestCounters(StatsRegistry& registry, const Schedule& schedule);
+  RequestCounters(StatsRegistry& registry, const LookupPlan& plan);
   RequestCounters(const RequestCounters&) = delete;
   RequestCounters& operator=(const RequestCounters&) = delete;
   ~RequestCounters();
@@ -69,9 +67,9 @@ class RequestCounters {
   };
 
   StatsRegistry& registry_;
-  const Schedule& schedule_;
+  const LookupPlan& plan_;
   std::vector<Counter> ids_;          // By feature.
-  std::vector<Counter> skipped_ids_;  // By demand.
+  std::vector<Counter> skipped_ids_;  // By output.
   Counter uncounted_requests_;
   std::array<Counter, LatencyHistogram::kBins> latency_;
 };

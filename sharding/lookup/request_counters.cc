@@ -1,4 +1,4 @@
-#include "shardwright/sharding/request_counters.h"
+#include "shardwright/sharding/lookup/request_counters.h"
 
 namespace shardwright {
 
@@ -13,14 +13,6 @@ void StatsRegistry::count_failed_request() {
   ++settled_.failed_requests;
 }
 
-ChangeReport StatsRegistry::count_change(int64_t ServingStats::* kind,
-                                         std::chrono::nanoseconds pause) {
-  const std::lock_guard lock(mutex_);
-  ++(settled_.*kind);
-  ++settled_.pauses.counts[LatencyHistogram::bin_of(pause.count())];
-  return {++settled_.version, std::chrono::duration<double, std::milli>(pause).count()};
-}
-
 ServingStats StatsRegistry::read() const {
   const std::lock_guard lock(mutex_);
   ServingStats stats = settled_;
@@ -28,11 +20,11 @@ ServingStats StatsRegistry::read() const {
   return stats;
 }
 
-RequestCounters::RequestCounters(StatsRegistry& registry, const Schedule& schedule)
+RequestCounters::RequestCounters(StatsRegistry& registry, const LookupPlan& plan)
     : registry_(registry),
-      schedule_(schedule),
-      ids_(schedule.features.size()),
-      skipped_ids_(schedule.demands.size()) {
+      plan_(plan),
+      ids_(plan.features.size()),
+      skipped_ids_(plan.outputs.size()) {
   const std::lock_guard lock(registry_.mutex_);
   registry_.counters_.insert(this);
 }
@@ -47,7 +39,7 @@ void RequestCounters::count_ids(const BoundBatch& batch, int64_t skipped_ids) {
   Counter* const ids = ids_.data();
   for (size_t f = 0, features = ids_.size(); f < features; ++f) ids[f].add(batch.range_of(f).ids);
   for (size_t d = 0; skipped_ids > 0 && d < skipped_ids_.size(); ++d) {
-    const int64_t count = batch.count_bad_ids(schedule_.demands[d]);
+    const int64_t count = batch.count_bad_ids(plan_.outputs[d]);
     skipped_ids_[d].add(count);
     skipped_ids -= count;
   }
@@ -64,12 +56,12 @@ void RequestCounters::add_to(ServingStats& stats) const {
   stats.uncounted_requests += uncounted_requests_.get();
 
   std::vector<bool> is_read(stats.tables.size());
-  for (size_t d = 0; d < schedule_.demands.size(); ++d) {
-    const Demand& demand = schedule_.demands[d];
-    const size_t t = schedule_.layout->outputs[demand.output].table;
+  for (size_t d = 0; d < plan_.outputs.size(); ++d) {
+    const OutputLookup& output = plan_.outputs[d];
+    const size_t t = plan_.layout->outputs[output.output].table;
     if (!is_read[t]) stats.tables[t].requests += requests;
     is_read[t] = true;
-    stats.tables[t].ids += ids_[demand.feature].get();
+    stats.tables[t].ids += ids_[output.feature].get();
     stats.tables[t].skipped_ids += skipped_ids_[d].get();
   }
 }

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "shardwright/comm/transport.h"
+#include "shardwright/core/device.h"
 #include "shardwright/quant/cpu/pool_rows.h"
 
 namespace shardwright {
@@ -16,7 +16,7 @@ class RankBuffers {
   // Gives region i size_of(i) bytes, on a cache line of its own. What they held is lost.
   template <typename SizeOf>
   void lay_out(size_t count, const SizeOf& size_of) {
-    int64_t total = kRowOverreadBytes;  // The lookup kernel adds answers up.
+    int64_t total = kRowOverreadBytes;  // The lookup kernel adds responses up.
     for (size_t i = 0; i < count; ++i) total += round_up(size_of(i), kCacheLineBytes);
     if (total > capacity_) {
       capacity_ = 0;
@@ -33,12 +33,12 @@ class RankBuffers {
     }
   }
 
-  MutableBytes operator[](size_t i) const { return regions_[i]; }
+  std::span<std::byte> operator[](size_t i) const { return regions_[i]; }
 
  private:
   Memory memory_;
   int64_t capacity_ = 0;
-  std::vector<MutableBytes> regions_;
+  std::vector<std::span<std::byte>> regions_;
 };
 
 }  // namespace shardwright

@@ -1,4 +1,4 @@
-#include "shardwright/sharding/cpu/local_lookups.h"
+#include "shardwright/sharding/cpu/in_place_lookups.h"
 
 #include <algorithm>
 #include <array>
@@ -11,28 +11,36 @@ namespace shardwright {
 namespace {
 
 // Shared bags are expanded this many at a time, to keep their list on the stack.
-constexpr int64_t kSharedBagsPerPiece = 4096;
+constexpr int64_t kSharedBagsAtOnce = 4096;
 
 // About one core's share of a server's last cache. A smaller output may still be there when the
 // caller reads it.
 constexpr int64_t kLeastStreamedBytes = int64_t{4} << 20;
 
+}  // namespace
+
 // One thread's part of a call.
-class Worker {
+class InPlaceLookups::Worker {
  public:
   Worker(const BoundBatch& batch, std::span<const MutableTensorView> matrices)
       : batch_(batch),
         matrices_(matrices),
-        lengths_(batch.batch()),
-        pipeline_(batch.batch(), matrices.front().type) {}
+        source_{batch.batch().values, BagLengths(batch.batch()),
+                batch.batch().weights.value_or(TensorView())} {}
+
+  void prefetch(const Lookup& lookup) {
+    const KeyRange& range = batch_.range_of(lookup.feature);
+    pipeline_.prefetch(*lookup.mapper, *lookup.store,
+                       source_.ids.slice_rows(range.first_id, range.ids));
+  }
 
   // Runs the lookup for the part of its bags between two fractions.
   void run(const Lookup& lookup, double from, double to) {
     int64_t first = 0;
     int64_t bags = batch_.range_of(lookup.feature).bags;
-    if (const ColumnBlock& stripe = *lookup.stripe; stripe.replicas > 1) {
-      first = even_cut(bags, stripe.replicas, stripe.replica);
-      bags = even_cut(bags, stripe.replicas, stripe.replica + 1) - first;
+    if (lookup.route->shares > 1) {
+      first = lookup.route->first_bag_of(bags);
+      bags = lookup.route->end_bag_of(bags) - first;
     }
     int64_t begin = first + static_cast<int64_t>(from * static_cast<double>(bags));
     const int64_t end = first + static_cast<int64_t>(to * static_cast<double>(bags));
@@ -40,8 +48,8 @@ class Worker {
       if (begin < end) add(lookup, begin, end, nullptr);
       return;
     }
-    for (; begin < end; begin += kSharedBagsPerPiece) {
-      add_shared(lookup, begin, std::min(end, begin + kSharedBagsPerPiece));
+    for (; begin < end; begin += kSharedBagsAtOnce) {
+      add_shared(lookup, begin, std::min(end, begin + kSharedBagsAtOnce));
     }
   }
 
@@ -58,7 +66,7 @@ class Worker {
     const int64_t first_bag = range.first_bag + begin;
     const bool all_alike = range.ids == saturating_mul(range.bags, range.longest_bag);
     const auto count_ids = [&](int64_t from, int64_t to) {
-      return all_alike ? (to - from) * range.longest_bag : lengths_.sum(from, to);
+      return all_alike ? (to - from) * range.longest_bag : source_.lengths.sum(from, to);
     };
     if (first_bag != next_bag_) next_id_ = range.first_id + count_ids(range.first_bag, first_bag);
     const int64_t first_id = next_id_;
@@ -69,7 +77,9 @@ class Worker {
     const MutableTensorView& matrix = matrices_[lookup.matrix];
     const int64_t first_row = lookup.pooling == Pooling::kNone ? first_id - range.first_id : begin;
     const int64_t bad_ids = pipeline_.add(
-        {.table = &lookup.stripe->resident,
+        {.source = &source_,
+         .mapper = lookup.mapper,
+         .store = lookup.store,
          .pooling = lookup.pooling,
          .uses_batch_weights = lookup.uses_batch_weights,
          .position_weights = lookup.position_weights,
@@ -78,6 +88,7 @@ class Worker {
          .first_id = first_id,
          .ids = next_id_ - first_id,
          .one_id_each = all_alike && range.longest_bag == 1,
+         .out_type = matrix.type,
          .out = matrix.at(out_rows == nullptr ? first_row : 0) + lookup.output_offset_bytes,
          .out_stride_bytes = matrix.strides[0] * element_bytes(matrix.type),
          .out_rows = out_rows,
@@ -88,7 +99,7 @@ class Worker {
   // Looks each bag up once, into the rows of the first sample that has it, and then copies those to
   // the other samples'. No buffer stands between the table and the output.
   void add_shared(const Lookup& lookup, int64_t begin, int64_t end) {
-    std::array<int64_t, kSharedBagsPerPiece> homes;
+    std::array<int64_t, kSharedBagsAtOnce> homes;
     std::fill_n(homes.begin(), end - begin, -1);
     for_each_use(lookup, begin, end, [&](int64_t bag, int64_t row, int64_t /*rows*/) {
       if (homes[bag] < 0) homes[bag] = row;
@@ -118,7 +129,7 @@ class Worker {
     int64_t row = 0;
     for (int64_t sample = 0; sample < bags.rows(); ++sample) {
       const int64_t bag = index_at(bags, sample);
-      const int64_t rows = pooled ? 1 : lengths_[first_bag + bag];
+      const int64_t rows = pooled ? 1 : source_.lengths[first_bag + bag];
       if (bag >= begin && bag < end) use(bag - begin, row, rows);
       row += rows;
     }
@@ -126,7 +137,7 @@ class Worker {
 
   const BoundBatch& batch_;
   const std::span<const MutableTensorView> matrices_;
-  const BagLengths lengths_;
+  const JaggedIds source_;
   LookupPipeline pipeline_;
   int64_t bad_ids_ = 0;
   // Where the last add() ended. The next often begins there, and then need not add lengths up.
@@ -134,29 +145,61 @@ class Worker {
   int64_t next_id_ = 0;
 };
 
-}  // namespace
+InPlaceLookups::InPlaceLookups(const LookupPlan& plan, const ResidentWeights& weights) {
+  const int64_t value_bytes = element_bytes(plan.layout->dtype);
+  for (const OutputLookup& output : plan.outputs) {
+    for (const Destination& to : output.destinations) {
+      for (const ShardRoute& route : output.routes) {
+        if (!route.is_in_place) continue;
+        const ResidentTable& table = weights.tables()[route.key.table];
+        const ShardStore& store = *table.stores[route.key.set];
+        const ShardSet& set = route.set();
+        needs_prefetch_ |= !store.is_resident();
+        lookups_.push_back(
+            {.route = &route,
+             .mapper = table.mapper.get(),
+             .store = &store,
+             .feature = output.feature,
+             .matrix = to.matrix,
+             .output_offset_bytes = (to.column + set.column_offset) * value_bytes,
+             .output_bytes = set.columns * value_bytes,
+             .pooling = route.routing.pooling,
+             .uses_batch_weights = route.routing.has_weights,
+             .counts_bad_ids = &to == output.destinations.data() && set.column_offset == 0,
+             .position_weights = table.position_weights(output.table_feature),
+             .id_cost_ns = id_cost_ns(store.shape()),
+             .row_cost_ns = row_cost_ns(set.columns * value_bytes)});
+      }
+    }
+  }
+}
 
-int64_t LocalLookups::count_tasks(const BoundBatch& batch, int threads) {
+int64_t InPlaceLookups::count_tasks(const BoundBatch& batch, int threads) {
   if (threads <= 1) return 1;
   costs_.clear();
-  for (const Lookup& lookup : schedule_->lookups) {
+  for (const Lookup& lookup : lookups_) {
     const KeyRange& range = batch.range_of(lookup.feature);
     const int64_t bags = batch.is_expanded(lookup.feature) ? batch.samples() : range.bags;
     const int64_t rows = lookup.pooling == Pooling::kNone ? std::max(range.ids, bags) : bags;
     const double cost = static_cast<double>(range.ids) * lookup.id_cost_ns +
                         static_cast<double>(rows) * lookup.row_cost_ns;
-    costs_.add(cost / lookup.stripe->replicas);
+    costs_.add(cost / lookup.route->shares);
   }
   return costs_.count_tasks(threads);
 }
 
-int64_t LocalLookups::run(const BoundBatch& batch, std::span<const MutableTensorView> matrices,
-                          Executor& executor) {
-  const std::vector<Lookup>& lookups = schedule_->lookups;
+int64_t InPlaceLookups::run(const BoundBatch& batch, std::span<const MutableTensorView> matrices,
+                            Executor& executor) {
+  if (needs_prefetch_) {
+    Worker worker(batch, matrices);
+    for (const Lookup& lookup : lookups_) {
+      if (!lookup.store->is_resident()) worker.prefetch(lookup);
+    }
+  }
   const int64_t tasks = count_tasks(batch, executor.concurrency());
   if (tasks == 1) {
     Worker worker(batch, matrices);
-    for (const Lookup& lookup : lookups) worker.run(lookup, 0, 1);
+    for (const Lookup& lookup : lookups_) worker.run(lookup, 0, 1);
     return worker.finish();
   }
 
@@ -164,7 +207,7 @@ int64_t LocalLookups::run(const BoundBatch& batch, std::span<const MutableTensor
   executor.parallel_for(tasks, [&](int64_t task) {
     Worker worker(batch, matrices);
     costs_.for_each_part(
-        task, tasks, [&](size_t i, double from, double to) { worker.run(lookups[i], from, to); });
+        task, tasks, [&](size_t i, double from, double to) { worker.run(lookups_[i], from, to); });
     bad_ids += worker.finish();
   });
   return bad_ids;

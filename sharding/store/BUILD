@@ -1,0 +1,20 @@
+load("//tools:rules.bzl", "sw_library")
+
+# The weights: loading, id maps, rows, updates and versions.
+sw_library(
+    name = "store",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = [
+        "//:leaves",
+        "//sharding:__subpackages__",
+    ],
+    deps = [
+        "//core:internal",
+        "//quant",
+        "//quant:rows",
+        "//quant/cpu",
+        "//quant/cuda",
+        "//sharding/types",
+    ],
+)

@@ -1,0 +1,42 @@
+// How a sharded model runs.
+
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <filesystem>
+#include <functional>
+#include <memory>
+
+#include "shardwright/core/enum_names.h"
+#include "shardwright/core/executor.h"
+#include "shardwright/core/model.h"
+#include "shardwright/core/progress.h"
+#include "shardwright/core/weight_source.h"
+#include "shardwright/sharding/types/gpu_call.h"
+#include "shardwright/sharding/types/group_options.h"
+
+namespace shardwright {
+
+// What becomes of an id that is outside its table and is not -1.
+enum class BadIds {
+  kError,  // The call throws, naming the feature, the sample and the id.
+  kSkip,   // It is treated as -1, and counted.
+};
+constexpr auto enum_names(BadIds) { return std::array{"error", "skip"}; }
+
+struct RuntimeOptions {
+  BadIds bad_ids = BadIds::kError;
+  int threads = 0;                     // For the default executor; 0 is one per CPU.
+  std::shared_ptr<Executor> executor;  // Replaces the default executor.
+  ProgressCallback load_progress;
+  GroupOptions group;
+  GpuOptions gpu;
+  // How reload() opens a checkpoint for the model. shard_quant_model() fills it in.
+  std::function<std::shared_ptr<const WeightSource>(const std::filesystem::path&, const Model&)>
+      open_checkpoint;
+  // How long an update or a reload waits for snapshots to be dropped, before it fails.
+  std::chrono::milliseconds pin_timeout = std::chrono::seconds(30);
+};
+
+}  // namespace shardwright
