@@ -1,4 +1,4 @@
-load("//tools:rules.bzl", "sw_library", "sw_test")
+load("//tools:rules.bzl", "sw_binary", "sw_library", "sw_test")
 
 sw_library(
     name = "mutate",
@@ -9,13 +9,49 @@ sw_library(
     deps = ["//core:internal"],
 )
 
-sw_test(
-    name = "fuzz_test",
-    data = ["//tests/formats:version_1"],
+sw_library(
+    name = "targets",
+    testonly = True,
+    srcs = ["targets.cc"],
+    hdrs = ["targets.h"],
+    copts = [
+        "-O0",
+        "-U_FORTIFY_SOURCE",
+    ],
     deps = [
-        ":mutate",
         "//inference:internal",
+        "//sharding/cpu",
         "//tests/support:expect_unsharded",
         "//tests/support:scratch_folder",
     ],
+)
+
+sw_test(
+    name = "fuzz_test",
+    data = glob(["seeds/**"]) + ["//tests/formats:version_1"],
+    deps = [
+        ":mutate",
+        ":targets",
+    ],
+)
+
+sw_library(
+    name = "libfuzzer_main",
+    testonly = True,
+    srcs = ["libfuzzer_main.cc"],
+    copts = [
+        "-O0",
+        "-U_FORTIFY_SOURCE",
+    ],
+    deps = [":targets"],
+    alwayslink = True,
+)
+
+# Only Clang can link it; tools/fuzz does.
+sw_binary(
+    name = "libfuzzer",
+    testonly = True,
+    linkopts = ["-fsanitize=fuzzer"],
+    tags = ["manual"],
+    deps = [":libfuzzer_main"],
 )
