@@ -5,48 +5,19 @@ that it reaches. Usage, through tools/lint: clang_tidy.py [PATH...]
 """
 
 import hashlib
-import json
 import os
 import re
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-ROOT = Path(os.environ["SHARDWRIGHT_ROOT"])
-ENV = Path(os.environ["SHARDWRIGHT_ENV"])
+from tools.compile_commands import CACHE, ENV, ROOT, clang_flags, include_root
+
 TIDY = Path(os.environ["SHARDWRIGHT_TIDY"])
-PASSED = Path(os.environ["SHARDWRIGHT_CACHE"]) / "clang-tidy"
+PASSED = CACHE / "clang-tidy"
 PROJECT_INCLUDE = re.compile(r'^#include "(?:shardwright/)?([^"]+)"', re.MULTILINE)
-
-
-def bazel(*arguments: str) -> str:
-    result = subprocess.run([ROOT / "tools/bazel", *arguments], capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        sys.exit(result.stderr)
-    return result.stdout
-
-
-def compile_flags() -> dict[str, list[str]]:
-    """Maps each source to the flags that decide how it parses."""
-    query = ["--output=jsonproto", "--include_artifacts=false", "mnemonic(CppCompile, //...)"]
-    if (Path(os.environ["SHARDWRIGHT_CUDA"]) / ".complete").exists():
-        query.append("--config=cuda")  # Adds the sources that need CUDA's headers.
-    graph = json.loads(bazel("aquery", *query))
-    external = Path(bazel("info", "output_base").strip())
-    sources = {}
-    for action in graph["actions"]:
-        arguments = action["arguments"]
-        flags = [flag for flag in arguments if flag.startswith(("-D", "-std="))]
-        for flag, value in zip(arguments, arguments[1:], strict=False):
-            if flag == "-isystem" and value.startswith("external/"):
-                flags += [flag, str(external / value)]
-            elif flag == "-isystem" and value.startswith("third_party/"):
-                flags += [flag, value]
-        sources[arguments[arguments.index("-c") + 1]] = flags
-    return sources
 
 
 @cache
@@ -69,17 +40,15 @@ def digest(source: str, flags: list[str]) -> str:
     return state.hexdigest()
 
 
-def check(source: str, flags: list[str], include_root: str) -> bool:
+def check(source: str, flags: list[str], includes: Path) -> bool:
     stamp = PASSED / digest(source, flags)
     if stamp.exists():
         return True
     # One instruction set is enough to lint a Highway source, and takes a third of the time.
-    own_flags = ["-I", include_root, "-iquote", str(ROOT), "-DHWY_COMPILE_ONLY_STATIC"]
-    own_flags += [f"--gcc-toolchain={ENV}", f"--sysroot={ENV}/x86_64-conda-linux-gnu/sysroot"]
-    command = [str(TIDY / "bin/clang-tidy"), "--quiet", source, "--", *flags, *own_flags]
+    command = [str(TIDY / "bin/clang-tidy"), "--quiet", source, "--", *flags, "-DHWY_COMPILE_ONLY_STATIC"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if result.returncode != 0:
-        print(result.stdout.replace(f"{include_root}/shardwright/", "") or result.stderr, flush=True)
+        print(result.stdout.replace(f"{includes}/shardwright/", "") or result.stderr, flush=True)
         return False
     stamp.touch()
     return True
@@ -88,12 +57,12 @@ def check(source: str, flags: list[str], include_root: str) -> bool:
 def main() -> int:
     PASSED.mkdir(parents=True, exist_ok=True)
     prefixes = tuple(sys.argv[1:]) or ("",)
-    sources = {source: flags for source, flags in compile_flags().items() if source.startswith(prefixes)}
+    includes = include_root()
+    sources = {source: flags for source, flags in clang_flags(includes).items() if source.startswith(prefixes)}
     if not sources:
         sys.exit(f"no C++ source under {' '.join(prefixes)}")
-    with tempfile.TemporaryDirectory() as include_root, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        (Path(include_root) / "shardwright").symlink_to(ROOT)  # Resolves "shardwright/<package>/<file>.h".
-        results = list(pool.map(lambda source: check(source, sources[source], include_root), sorted(sources)))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(pool.map(lambda source: check(source, sources[source], includes), sorted(sources)))
     return 0 if all(results) else 1
 
 
