@@ -17,9 +17,9 @@ from tools.interop.command import ROOT
 
 
 @cache
-def build_worker() -> Path:
-    subprocess.run([ROOT / "tools/bazel", "build", "//bench/lookup/worker"], check=True)
-    return (ROOT / "bazel-bin/bench/lookup/worker/worker").resolve()
+def build_worker(checkout: Path) -> Path:
+    subprocess.run([checkout / "tools/bazel", "build", "//bench/lookup/worker"], check=True)
+    return (checkout / "bazel-bin/bench/lookup/worker/worker").resolve()
 
 
 def plan_flags(workload: Workload, sharding_type: str) -> list[object]:
@@ -50,9 +50,9 @@ def fbgemm_flags() -> list[object]:
 class Native:
     """A workload without a weights file gets seeded random tables."""
 
-    def __init__(self, workload: Workload, *flags: object) -> None:
+    def __init__(self, workload: Workload, *flags: object, checkout: Path = ROOT) -> None:
         weights = ["--weights", workload.weights_file] if workload.weights_file.exists() else []
-        command = [str(word) for word in (build_worker(), workload.config_file, *weights, *flags)]
+        command = [str(word) for word in (build_worker(checkout), workload.config_file, *weights, *flags)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self._batch_size = 0
 

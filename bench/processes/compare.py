@@ -48,9 +48,10 @@ def write_config(workload: Workload, folder: Path) -> Path:
     return folder / "config.json"
 
 
-def time_ours(shardwright: Shardwright, workload: Workload, config: Path, batch_size: int, batches: list[str]) -> float:
+def time_ours(shardwright: Shardwright, workload: Workload, problem: list[object], batches: list[str]) -> float:
+    """`problem` is the config and any further flags."""
     report = shardwright(
-        *("bench", config, "--weights", workload.weights_file, "--batch-size", batch_size),
+        *("bench", *problem, "--weights", workload.weights_file),
         *("--processes", "--world-size", WORLD_SIZE, "--threads", 1, "--json"),
         *("--warmup", WARMUP_CALLS, "--iterations", TIMED_CALLS),
         *(word for batch in batches for word in ("--input", batch)),
@@ -91,7 +92,7 @@ def main() -> None:
             for _ in range(options.rounds):
                 theirs.append(time_torchrec(workload, batches, Path(scratch)))
                 for size in BATCH_SIZES:
-                    ours[size].append(time_ours(shardwright, workload, config, size, batches[size]))
+                    ours[size].append(time_ours(shardwright, workload, [config, "--batch-size", size], batches[size]))
         for size in BATCH_SIZES:
             forms = {form: [times[size][form] for times in theirs] for form in theirs[0][size]}
             form, rival = min(forms.items(), key=lambda entry: statistics.median(entry[1]))

@@ -22,9 +22,9 @@ class Shardwright:
         return Shardwright(options.binary.resolve()) if options.binary else Shardwright.built()
 
     @staticmethod
-    def built() -> "Shardwright":
-        subprocess.run([ROOT / "tools/run", "--help"], check=True, stdout=subprocess.DEVNULL)
-        return Shardwright(ROOT / "bazel-bin/cli/shardwright")
+    def built(checkout: Path = ROOT) -> "Shardwright":
+        subprocess.run([checkout / "tools/run", "--help"], check=True, stdout=subprocess.DEVNULL)
+        return Shardwright(checkout / "bazel-bin/cli/shardwright")
 
     def __call__(self, *arguments: object) -> str:
         """Returns its standard output, or ends the script with its error."""
