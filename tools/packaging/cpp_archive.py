@@ -109,7 +109,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.cuda:
         build_for_cuda()
-    has_cuda = bool(labels('filter("^@cuda//", deps(//inference))'))  # user.bazelrc may ask for it too.
+    has_cuda = bool(labels('filter(":cuda_gpu", deps(//inference))'))  # user.bazelrc may ask for it too.
     archive_name = f"shardwright-{VERSION}-linux-{platform.machine()}{'-cuda' if has_cuda else ''}"
     extra = {"shardwright": [CUDA / "targets/x86_64-linux/lib/libcudart_static.a"]} if has_cuda else {}
     folder = arguments.folder.absolute()
