@@ -1,4 +1,4 @@
-// The one way from weights to a sharded, quantized model. Every face wraps it.
+// The one way from weights to a sharded, quantized model. Every API wraps it.
 //
 //   auto [model, plan] = shard_quant_model("dlrm.safetensors", {.topology = {.world_size = 4}});
 //   Outputs outputs = model.forward(make_batch({{"movie", {{3}, {4}}}}));

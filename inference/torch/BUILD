@@ -1,7 +1,7 @@
 load("//tools:nvcc.bzl", "ONLY_WITH_CUDA", "with_cuda")
 load("//tools:rules.bzl", "sw_library", "sw_public_library")
 
-# The LibTorch face. It only hands memory to the engine, so it is optimized lightly, to compile sooner.
+# The LibTorch API. It only hands memory to the engine, so it is optimized lightly, to compile sooner.
 sw_public_library(
     name = "torch",
     srcs = glob(

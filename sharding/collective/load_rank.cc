@@ -24,7 +24,7 @@ namespace {
 std::vector<int64_t> count_quotas(const Model& model, const Topology& topology,
                                   const Placement& placement, int64_t least_bytes) {
   const int callers = topology.serving == Serving::kPerRank ? topology.world_size : 1;
-  constexpr int64_t kPaddingBytes = 2 * 8 + kResponseAlignment;  // Of one lookup, at most.
+  constexpr int64_t kPaddingBytes = kResponseAlignment + 8 + 8;  // Of one lookup, at most.
   std::vector<int64_t> quotas(topology.world_size);
   const std::vector<TableRef> tables = list_tables(model);
   for (size_t t = 0; t < tables.size(); ++t) {
@@ -32,10 +32,11 @@ std::vector<int64_t> count_quotas(const Model& model, const Topology& topology,
     const auto& [type, shards] = placement[t];
     const auto count = static_cast<int>(shards.size());
     // A rank that has a replica does not call another.
-    const int own_callers = type == ShardingType::kReplicated
-                                ? std::min(callers, topology.world_size - count)
-                                : callers;
-    for (const Shard& shard : own_callers == 0 ? std::span<const Shard>() : shards) {
+    const bool is_replicated = type == ShardingType::kReplicated;
+    if (is_replicated && count == topology.world_size) continue;
+    const int own_callers =
+        is_replicated ? std::min(callers, topology.world_size - count) : callers;
+    for (const Shard& shard : shards) {
       const int64_t bytes =
           shard_buffer_bytes(table, type, shard, topology, model.batch_size, count);
       quotas[shard.rank] =

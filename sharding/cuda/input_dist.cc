@@ -165,6 +165,7 @@ void GpuInputDist::pack(const ShardClient& client,
   }
   // The responses lie in the routes' order, so those of one message are one block.
   std::byte* next = sent_.empty() ? nullptr : allocate(response_bytes + request_bytes);
+  // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): it is null only without routes.
   for (Sent& sent : sent_) sent.response = std::exchange(next, next + padded_bytes(sent));
 
   messages_.resize(1);

@@ -1,4 +1,4 @@
-// The LibTorch face with CUDA tensors.
+// The LibTorch API with CUDA tensors.
 
 #include <ATen/ops/empty_like.h>
 #include <c10/cuda/CUDAGuard.h>

@@ -52,12 +52,13 @@ TEST(Json, ReadsTextAsEditorsSaveIt) {
 
 TEST(Json, ReadsUtf16InBothByteOrders) {
   const std::u16string half(1, char16_t{0xd83d});
+  const std::u16string commented = u"/* " + half + u" */ \"😀\" // " + half;
   for (const bool big_endian : {false, true}) {
     for (const std::u16string marks : {u"", u"\ufeff", u"\ufeff\ufeff"}) {
       const auto saved = [&](const std::u16string& text) {
         return utf16(marks + text, big_endian);
       };
-      EXPECT_EQ(json(saved(u"/* " + half + u" */ \"😀\" // " + half)).as_string(), "😀");
+      EXPECT_EQ(json(saved(commented)).as_string(), "😀");
       EXPECT_MENTIONS(syntax_error(saved(u"[\n\"a" + half + u"\"]")),
                       "line 2, column 3: this is half of a UTF-16 character");
       EXPECT_MENTIONS(syntax_error(saved(u"[]") + " "), "ends within a character");

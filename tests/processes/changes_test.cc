@@ -233,7 +233,7 @@ TEST_P(Changes, RequestsGoOnDuringAReloadThatOutlastsTheTimeout) {
       for (int call = 0; call < 40; ++call) {
         expect_serves(small, model, small.weights);
         std::this_thread::sleep_for(
-            std::chrono::milliseconds(me.rank));  // So that meetings cut in.
+            std::chrono::milliseconds(me.rank));  // So that changes interrupt.
         EXPECT_MENTIONS(refusal([&] { model.forward(SmallModel::batch({{90}})); }), "id 90");
       }
       if (me.rank == 1) std::this_thread::sleep_for(std::chrono::milliseconds(1200));

@@ -1,7 +1,7 @@
 # find_package(shardwright [COMPONENTS core torch])
 #
 #   shardwright::core    The planner, the quantizer and the engine. It links no LibTorch.
-#   shardwright::torch   The LibTorch face, and groups over c10d. It exists if LibTorch is found:
+#   shardwright::torch   The LibTorch API, and groups over c10d. It exists if LibTorch is found:
 #                        at SHARDWRIGHT_LIBTORCH, at find_package(Torch)'s prefix, or on CMAKE_PREFIX_PATH.
 
 cmake_policy(PUSH)
@@ -72,7 +72,7 @@ function(_shardwright_add_torch prefix)
     INTERFACE_INCLUDE_DIRECTORIES "${include};${api}"
     INTERFACE_LINK_LIBRARIES "${libraries}")
 
-  # LibTorch changes its ABI with every minor version. For any but the one that the archive was built with, the face
+  # LibTorch changes its ABI with every minor version. For any but the one that the archive was built with, the API
   # is compiled as part of the caller's project.
   set(version "")
   if(EXISTS "${include}/torch/headeronly/version.h")
