@@ -6,6 +6,7 @@
 
 #include "shardwright/cli/console.h"
 #include "shardwright/cli/latency.h"
+#include "shardwright/cli/package_commands.h"
 #include "shardwright/cli/serving_command.h"
 #include "shardwright/core/footprint.h"
 #include "shardwright/core/plan_check.h"
@@ -100,6 +101,8 @@ class BenchCommand final : public ServingCommand {
     Workload workload = open_workload();
     const std::shared_ptr<Executor> executor = make_thread_pool(workload.options.runtime.threads);
     workload.options.runtime.executor = executor;
+    if (shared_.package_path)
+      return PackageCommands{shared_, ranks_, workload}.bench(batch_paths_, timing_);
     const bool one_each =
         batch_paths_.empty() || std::ranges::any_of(batch_paths_, [&](const std::string& path) {
           return ranks_.has_one_each(path, workload.options.topology.serving);

@@ -24,24 +24,30 @@ std::string format_time(double us) {
 
 Latency time_forward(const ShardedModel& model, std::span<const Batch> batches,
                      TimingOptions options, const Ranks& ranks) {
-  using Clock = std::chrono::steady_clock;
-  std::vector<int64_t> batch_samples;
+  std::vector<CallSize> sizes;
   for (const Batch& batch : batches) {
     const bool on_host = batch.values.device.type == DeviceType::kCpu;
-    batch_samples.push_back(on_host ? measure_batch(batch).samples
-                                    : batch.lengths->rows() / std::ssize(batch.keys));
+    sizes.push_back(
+        {on_host ? measure_batch(batch).samples : batch.lengths->rows() / std::ssize(batch.keys),
+         batch.values.rows()});
   }
+  return time_calls([&](size_t batch) { model.forward(batches[batch]); }, sizes, options, ranks,
+                    model.topology().serving);
+}
+
+Latency time_calls(const std::function<void(size_t)>& call, std::span<const CallSize> sizes,
+                   TimingOptions options, const Ranks& ranks, Serving serving) {
+  using Clock = std::chrono::steady_clock;
   ProgressLine line("Timing");
   const ProgressCallback progress = ranks.rank() == 0 ? line.callback() : nullptr;
 
   size_t next = 0;
-  for (int64_t i = 0; i < options.warmup_calls; ++i)
-    model.forward(batches[next++ % batches.size()]);
+  for (int64_t i = 0; i < options.warmup_calls; ++i) call(next++ % sizes.size());
 
   // Ranks that share their batches must make equally many calls, so rank 0's clock decides.
-  if (!options.calls && ranks.in_group() && model.topology().serving == Serving::kSameBatch) {
+  if (!options.calls && ranks.in_group() && serving == Serving::kSameBatch) {
     const Clock::time_point start = Clock::now();
-    for (int64_t i = 0; i < kFewestCalls; ++i) model.forward(batches[next++ % batches.size()]);
+    for (int64_t i = 0; i < kFewestCalls; ++i) call(next++ % sizes.size());
     const double each = std::chrono::duration<double>(Clock::now() - start).count() / kFewestCalls;
     options.calls =
         ranks.gather({std::max<int64_t>(std::llround(options.seconds / each), kFewestCalls)})[0][0];
@@ -53,13 +59,13 @@ Latency time_forward(const ShardedModel& model, std::span<const Batch> batches,
   int64_t ids = 0;
   while (options.calls ? std::ssize(times_us) < *options.calls
                        : std::ssize(times_us) < kFewestCalls || total_us < options.seconds * 1e6) {
-    const size_t b = next++ % batches.size();
+    const size_t b = next++ % sizes.size();
     const Clock::time_point start = Clock::now();
-    model.forward(batches[b]);
+    call(b);
     times_us.push_back(std::chrono::duration<double, std::micro>(Clock::now() - start).count());
     total_us += times_us.back();
-    samples += batch_samples[b];
-    ids += batches[b].values.rows();
+    samples += sizes[b].samples;
+    ids += sizes[b].ids;
     if (progress && options.calls) progress(std::ssize(times_us), *options.calls);
   }
 

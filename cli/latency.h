@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -35,6 +36,15 @@ struct Latency {
 // must have lengths, with one bag for each key and sample.
 Latency time_forward(const ShardedModel& model, std::span<const Batch> batches,
                      TimingOptions options, const Ranks& ranks);
+
+struct CallSize {
+  int64_t samples = 0;
+  int64_t ids = 0;
+};
+
+// The same for any call, which is given the index of a batch in `sizes`.
+Latency time_calls(const std::function<void(size_t)>& call, std::span<const CallSize> sizes,
+                   TimingOptions options, const Ranks& ranks, Serving serving);
 
 // "p50 120 us, p90 131 us, p99 1.20 ms, max 2.01 ms, over 8000 calls".
 std::string describe_latency(const Latency& latency);

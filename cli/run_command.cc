@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "shardwright/cli/console.h"
+#include "shardwright/cli/package_commands.h"
 #include "shardwright/cli/serving_command.h"
 #include "shardwright/core/batch_shape.h"
 #include "shardwright/formats/batch_file.h"
@@ -85,9 +86,18 @@ class RunCommand final : public ServingCommand {
       }
       if (output_) protect_own_inputs(workload);
       if (own_output) const OutputFile writable(*own_output);
+      if (shared_.package_path) {
+        if (unexpanded_ || !spec_.groups.empty())
+          refuse("--group and --unexpanded are not for a package");
+        return;
+      }
       if (has_batch) measure_batch(batch = read_batch(ranks_.own_path(batch_path_)));
       lay_out_outputs(workload.model, spec_, ScalarType::kFloat32);
     });
+    if (shared_.package_path) {
+      return PackageCommands{shared_, ranks_, workload}.run(
+          has_batch ? std::optional(ranks_.own_path(batch_path_)) : std::nullopt, own_output);
+    }
 
     const ShardResult sharded = workload.shard();
     Outputs outputs;

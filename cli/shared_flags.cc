@@ -6,6 +6,7 @@
 #include "shardwright/cli/console.h"
 #include "shardwright/core/limits.h"
 #include "shardwright/formats/output_file.h"
+#include "shardwright/formats/package_json.h"
 #include "shardwright/formats/plan_json.h"
 #include "shardwright/formats/safetensors.h"
 #include "shardwright/formats/sizes.h"
@@ -49,8 +50,13 @@ ScalarType parse_float_type(const std::string& text) {
 }
 
 void SharedFlags::declare(FlagSet& flags) {
-  flags.add_text({"CONFIG", "FILE", "A model config, or a checkpoint that `quantize` wrote", true},
-                 config_path);
+  flags.add(
+      {"CONFIG", "FILE", "A model config, a checkpoint that `quantize` wrote, or a package", true},
+      [this](const std::string& path) {
+        if (is_package(path)) package_path = path;
+        config_path =
+            package_path ? (std::filesystem::path(path) / kPackageTablesFile).native() : path;
+      });
   flags.add_switch("--json", json, "Report as JSON on standard output");
 
   flags.section("TOPOLOGY (overrides the config's)");
@@ -116,6 +122,7 @@ void SharedFlags::check_memory_list() const {
 
 Config SharedFlags::read_config() const {
   check_memory_list();
+  if (package_path) read_package_manifest(*package_path);  // It names a part that is missing.
   Config config = shardwright::read_config(config_path);
   Topology& topology = config.topology;
   if (topology_path) topology = read_topology(*topology_path, std::move(topology));
@@ -137,6 +144,9 @@ void SharedFlags::protect_inputs(const std::string& output,
                                  std::vector<std::optional<std::string>> inputs,
                                  bool reads_config) const {
   inputs.insert(inputs.end(), {config_path, topology_path, pin_path});
+  for (const char* file : {kPackageManifestFile, kPackageDenseFile, kPackageExampleFile}) {
+    if (package_path) inputs.emplace_back(std::filesystem::path(*package_path) / file);
+  }
   if (reads_config && is_safetensors(config_path)) {
     for (const auto& path : SafetensorsFile(config_path).paths()) inputs.emplace_back(path);
   }

@@ -22,6 +22,7 @@ void declare_gpus(FlagSet& flags, GpuOptions& gpus);
 
 struct SharedFlags {
   std::string config_path;
+  std::optional<std::string> package_path;  // If CONFIG is one. `config_path` is then its tables.
 
   std::optional<std::string> topology_path;
   std::optional<int> world_size;

@@ -6,6 +6,7 @@
 
 #include "shardwright/cli/console.h"
 #include "shardwright/cli/latency.h"
+#include "shardwright/cli/package_commands.h"
 #include "shardwright/cli/progress_line.h"
 #include "shardwright/cli/serving_command.h"
 #include "shardwright/formats/batch_file.h"
@@ -42,6 +43,14 @@ class VerifyCommand final : public ServingCommand {
       refuse("--wire-dtype waives what `verify` checks; try it with `run`");
     const Workload workload = open_workload();
     const Serving serving = workload.options.topology.serving;
+    if (shared_.package_path) {
+      if (batch_path_)
+        refuse("a package is verified on its own example; for --input, name its model.safetensors");
+      ranks_.together("verify", [&](const GiveUpCheck& check) {
+        if (workload.file != nullptr) verify_other_tensors(workload, check);
+      });
+      return PackageCommands{shared_, ranks_, workload}.verify();
+    }
     // Only a rank that has the weights can compare.
     const int holder = ranks_.group.source_rank.value_or(0);
     const bool one_each =

@@ -15,6 +15,7 @@
 #include "shardwright/formats/plan_json.h"
 #include "shardwright/inference/checkpoint.h"
 #include "shardwright/inference/random_weights.h"
+#include "shardwright/sharding/store/resizing.h"
 
 namespace shardwright::cli {
 namespace {
@@ -31,22 +32,12 @@ void shrink(Workload& workload, int64_t max_rows) {
       }
     }
   }
-  const std::vector<TableRef> tables = list_tables(whole);
   for (std::optional<ShardingPlan>* plan :
        {&workload.options.sharding_plan, &workload.options.planner.pinned}) {
     if (!*plan) continue;
     const Topology topology = topology_for_plan(workload.options.topology, **plan);
-    Placement placement = place_plan(whole, topology, **plan, PlanScope::kSomeTables);
-    for (size_t t = 0; t < tables.size(); ++t) {
-      const auto scaled = [&, rows = tables[t].config->rows()](int64_t row) {
-        return static_cast<int64_t>(__int128_t{std::min(row, rows)} * std::min(rows, max_rows) /
-                                    rows);
-      };
-      for (Shard& shard : placement[t].shards) {
-        shard.rows = scaled(shard.row_offset + shard.rows) - scaled(shard.row_offset);
-        shard.row_offset = scaled(shard.row_offset);
-      }
-    }
+    const Placement placement = scale_rows(
+        place_plan(whole, topology, **plan, PlanScope::kSomeTables), whole, workload.model);
     *plan = to_plan(workload.model, topology, placement);
     std::erase_if((*plan)->tables, [](const TableSharding& table) { return table.shards.empty(); });
   }
@@ -77,6 +68,7 @@ std::map<ShardingType, int64_t> count_types(const ShardingPlan& plan) {
 void WorkloadFlags::declare_weights(FlagSet& flags) {
   flags.add_text({"--weights", "FILE", "A safetensors checkpoint, unless CONFIG is one"},
                  weights_path);
+  flags.add_switch("--ids-are-rows", ids_are_rows, "You map raw ids yourself; ignore any id map");
 }
 
 void WorkloadFlags::declare_plan(FlagSet& flags) {
@@ -93,17 +85,28 @@ void WorkloadFlags::declare_max_rows(FlagSet& flags) {
 Workload Workload::without_weights(Config config, const SharedFlags& shared,
                                    const WorkloadFlags& flags) {
   Workload workload{std::move(config.model), {config.topology, {}, shared.planner, shared.runtime}};
+  for (ModuleConfig& module : workload.model.modules) {
+    for (TableConfig& table : module.tables) {
+      if (flags.ids_are_rows) table.id_map.reset();
+    }
+  }
   if (flags.plan_path) workload.options.sharding_plan = read_plan(*flags.plan_path);
   return workload;
 }
 
 Workload Workload::open(const SharedFlags& shared, const WorkloadFlags& flags) {
   Workload workload = without_weights(shared.read_config(), shared, flags);
+  if (flags.weights_path && shared.package_path)
+    refuse("a package has its own weights; leave --weights out");
   if (flags.weights_path || is_safetensors(shared.config_path)) {
     if (flags.max_rows) refuse("--max-rows shrinks random weights; it cannot go with a checkpoint");
     const auto file =
         std::make_shared<const SafetensorsFile>(flags.weights_path.value_or(shared.config_path));
     workload.model = reconcile_with_checkpoint(std::move(workload.model), *file);
+    for (const std::string& warning :
+         flags.ids_are_rows ? std::vector<std::string>() : adopt_id_maps(workload.model, *file)) {
+      if (!flags.quiet) note("warning: {}. State it, or pass --ids-are-rows.\n", warning);
+    }
     workload.weights = file;
     workload.file = file.get();
     return workload;

@@ -19,6 +19,7 @@ struct WorkloadFlags {
   std::optional<std::string> weights_path;
   std::optional<std::string> plan_path;
   std::optional<int64_t> max_rows;
+  bool ids_are_rows = false;
   bool allows_random_weights = false;
   bool quiet = false;  // Another rank does the talking.
 

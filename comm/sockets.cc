@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <csignal>
 #include <memory>
 #include <system_error>
 #include <thread>
@@ -123,6 +124,14 @@ Route wait_for_listener(const std::string& host, int port, Deadline deadline) {
     }
     std::this_thread::sleep_for(pause);
   }
+}
+
+void survive_lost_connections() {
+  struct sigaction action{};
+  if (sigaction(SIGPIPE, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
+  action.sa_handler = [](int) {};
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGPIPE, &action, nullptr);
 }
 
 bool is_loopback(const std::string& address) {

@@ -25,6 +25,11 @@ struct Route {
 // Tries to connect until something listens there, and hangs up. Throws at the deadline.
 Route wait_for_listener(const std::string& host, int port, Deadline deadline);
 
+// Gloo's write to a rank that has died raises SIGPIPE, which by default ends the process. This
+// makes it an error instead. A handler of the program's own stays, and so does the default after an
+// exec.
+void survive_lost_connections();
+
 // Whether a numeric address is this host's own.
 bool is_loopback(const std::string& address);
 

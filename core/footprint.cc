@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "shardwright/core/id_index.h"
 #include "shardwright/core/routing.h"
 #include "shardwright/core/ties.h"
 
@@ -30,7 +31,8 @@ ShardLayout shard_layout(const TableConfig& table, const Block& block, int64_t r
 
   layout.remapping_offset = array_bytes(block.rows, layout.row_stride_bytes);
   layout.position_weights_offset = saturating_add(
-      layout.remapping_offset, array_bytes(ids, element_bytes(remapping_type(table))));
+      layout.remapping_offset,
+      array_bytes(ids, element_bytes(remapping_type(table))) + id_index_bytes(table));
   layout.total_bytes =
       saturating_add(layout.position_weights_offset, array_bytes(positions, sizeof(float)));
   return layout;

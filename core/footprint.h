@@ -17,7 +17,7 @@ namespace shardwright {
 // starts on a cache line. An empty shard takes nothing.
 struct ShardLayout {
   int64_t row_stride_bytes = 0;
-  int64_t remapping_offset = 0;         // A pruned table's map from id to row.
+  int64_t remapping_offset = 0;         // A pruned table's remapping, or an IdIndex.
   int64_t position_weights_offset = 0;  // fp32, feature after feature.
   int64_t total_bytes = 0;
 };

@@ -10,16 +10,16 @@ namespace shardwright {
 // The id, and the entry of a remapping, of a row that was pruned away. It adds nothing.
 inline constexpr int64_t kPrunedId = -1;
 
-enum class IdMapKind {
-  kIdentity,  // An id is its row.
-  kPruning,   // A remapping, which lies with the shards, gives each id's row.
-};
-
 struct IdSpace {
-  IdMapKind kind = IdMapKind::kIdentity;
+  // As an id_count, which is compared unsigned. It leaves out only -1, which then travels as
+  // kPrunedId, and so is unchanged too.
+  static constexpr int64_t kAllIds = -1;
+
+  bool ids_are_rows =
+      true;  // Otherwise a remapping or an id map, beside the shards, gives the rows.
   int64_t id_count = 0;
 
-  bool ids_are_rows() const { return kind == IdMapKind::kIdentity; }
+  uint64_t last_id() const { return static_cast<uint64_t>(id_count) - 1; }
   bool contains(int64_t id) const {
     return static_cast<uint64_t>(id) < static_cast<uint64_t>(id_count);
   }

@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "shardwright/core/error.h"
+#include "shardwright/core/id_index.h"
 #include "shardwright/core/limits.h"
 #include "shardwright/core/model_outputs.h"
 #include "shardwright/core/ties.h"
@@ -105,6 +106,11 @@ void check_constraints(TableRef ref) {
 
 void complete_module(ModuleConfig& module) {
   if (module.tables.empty()) refuse("module {} has no tables", in_quotes(module.path));
+  if (module.is_plain && (module.tables.size() > 1 ||
+                          module.kind == ModuleKind::kPositionWeighted || module.path.empty())) {
+    refuse("module {} is an EmbeddingBag or an Embedding, so it needs a path, and one table",
+           in_quotes(module.path));
+  }
   std::unordered_set<std::string_view> names;
   for (TableConfig& table : module.tables) {
     if (table.name.empty()) refuse("a table of module {} has no name", in_quotes(module.path));
@@ -115,6 +121,9 @@ void complete_module(ModuleConfig& module) {
     check_pooling(ref);
     check_features(ref);
     check_constraints(ref);
+    if (const std::string fault = table.id_map ? find_id_map_fault(table) : ""; !fault.empty()) {
+      refuse("{}: id_map: {}", ref.label(), fault);
+    }
   }
 }
 

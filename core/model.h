@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "shardwright/core/enum_names.h"
+#include "shardwright/core/id_map.h"
 #include "shardwright/core/row_format.h"
 
 namespace shardwright {
@@ -61,6 +62,7 @@ struct TableConfig {
   Constraints constraints;
   // The "<module path>/<name>" of an earlier table, whose weight this one shares (core/ties.h).
   std::optional<std::string> tied_to;
+  std::optional<IdMapConfig> id_map;  // Unset: ids are rows.
 
   DataType type() const { return data_type.value_or(DataType::kInt8); }
   // The rows that are stored, and that a plan divides.
@@ -78,6 +80,9 @@ struct ModuleConfig {
   std::string path = "ebc";  // Dotted, as in a state_dict; empty for the root module.
   ModuleKind kind = ModuleKind::kPooled;
   std::vector<TableConfig> tables;
+  // It is one nn.EmbeddingBag or nn.Embedding, so its one table's tensors lie right under `path`.
+  // A batch's weights are optional for it.
+  bool is_plain = false;
 
   bool operator==(const ModuleConfig&) const = default;
 };

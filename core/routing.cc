@@ -1,12 +1,12 @@
 #include "shardwright/core/routing.h"
 
-#include <utility>
+#include "shardwright/core/id_index.h"
 
 namespace shardwright {
 
 IdSpace id_space_of(const TableConfig& table, bool has_remapping) {
-  if (has_remapping) return {IdMapKind::kPruning, table.num_embeddings};
-  return {IdMapKind::kIdentity, table.rows()};
+  if (table.id_map) return raw_id_space(table);
+  return {!has_remapping, has_remapping ? table.num_embeddings : table.rows()};
 }
 
 bool takes_batch_weights(const TableConfig& table, ModuleKind module) {
@@ -24,14 +24,13 @@ ShardRouting route_shard(const ShardUse& use, ResponseTypes types) {
   ShardRouting routing{
       .pooling = use.table.pooling,
       .has_weights = use.takes_batch_weights,
-      .id_type = std::in_range<int32_t>(use.ids.id_count) ? ScalarType::kInt32 : ScalarType::kInt64,
+      .id_type = use.ids.last_id() < INT32_MAX ? ScalarType::kInt32 : ScalarType::kInt64,
       .response_type = types.rows,
       .columns = use.columns};
   if (use.has_all_rows) return routing;
 
   // Id maps and position weights lie with the shards, which then need each bag as it stands.
-  routing.is_bucketized =
-      use.ids.ids_are_rows() && use.table.position_weight_count(use.feature) == 0;
+  routing.is_bucketized = use.ids.ids_are_rows && use.table.position_weight_count(use.feature) == 0;
   if (routing.is_bucketized && routing.is_sequence()) {
     routing.combine = Combine::kScatter;
     return routing;

@@ -21,7 +21,8 @@ void form_sets(TableShards& table, const KeyOf& key_of) {
     }
     const Shard& first = table.shards[shards.front()];
     table.sets.push_back({first.rank, first.column_offset, first.columns,
-                          rows == table.table.config->rows(), shards.front()});
+                          rows == table.table.config->rows(), shards.front(),
+                          first.row_offset == 0 && first.column_offset == 0});
   }
 }
 

@@ -18,7 +18,8 @@ struct ShardSet {
   int64_t column_offset = 0;
   int64_t columns = 0;
   bool has_all_rows = true;
-  size_t first_shard = 0;  // In TableShards::shards.
+  size_t first_shard = 0;     // In TableShards::shards.
+  bool counts_misses = true;  // Of the sets that are all sent an id, one does.
 };
 
 struct TableShards {

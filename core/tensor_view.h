@@ -1,5 +1,5 @@
 // Typed views of memory that someone else owns. They stand in for tensors in every layer below the
-// LibTorch face.
+// LibTorch API.
 
 #pragma once
 

@@ -21,6 +21,10 @@ void check_tie(TableRef table, TableRef owner) {
   if (a.num_embeddings_post_pruning || b.num_embeddings_post_pruning) {
     refuse("{} is tied to {}, but a pruned table cannot be tied", table.label(), owner.label());
   }
+  if (a.id_map || b.id_map) {
+    refuse("{} is tied to {}, but a table with an id_map cannot be tied", table.label(),
+           owner.label());
+  }
   if (a.num_embeddings == b.num_embeddings && a.embedding_dim == b.embedding_dim &&
       a.type() == b.type()) {
     return;

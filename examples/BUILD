@@ -20,6 +20,12 @@ sw_binary(
 )
 
 sw_binary(
+    name = "run_package",
+    srcs = ["run_package.cc"],
+    deps = ["//inference"],
+)
+
+sw_binary(
     name = "serve_dlrm",
     srcs = ["serve_dlrm.cc"],
     copts = [

@@ -11,6 +11,9 @@ find_package(shardwright 0.1 REQUIRED)
 add_executable(ranking ranking.cc)
 target_link_libraries(ranking shardwright::core)
 
+add_executable(run_package run_package.cc)
+target_link_libraries(run_package shardwright::core)
+
 if(TARGET shardwright::torch)
   add_executable(dlrm dlrm.cc)
   target_link_libraries(dlrm shardwright::torch)

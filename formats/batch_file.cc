@@ -37,8 +37,12 @@ std::vector<std::string> read_keys(const SafetensorsFile& file) {
   return parse_json(keys->second, file.origin() + ": metadata 'keys'").as_strings();
 }
 
-Batch read_tensors(const SafetensorsFile& file) {
-  for (const TensorSpec& tensor : file.tensors()) check_tensor(file, tensor);
+}  // namespace
+
+Batch read_batch(const SafetensorsFile& file, std::span<const std::string> others) {
+  for (const TensorSpec& tensor : file.tensors()) {
+    if (std::ranges::count(others, tensor.name) == 0) check_tensor(file, tensor);
+  }
   if (file.find("lengths").has_value() == file.find("offsets").has_value()) {
     refuse("{} has {}; a batch needs one of them", file.origin(),
            file.find("lengths") ? "both lengths and offsets" : "neither lengths nor offsets");
@@ -61,10 +65,8 @@ Batch read_tensors(const SafetensorsFile& file) {
   return batch;
 }
 
-}  // namespace
-
 Batch read_batch(const std::filesystem::path& path) {
-  return is_safetensors(path) ? read_tensors(SafetensorsFile(path))
+  return is_safetensors(path) ? read_batch(SafetensorsFile(path), {})
                               : parse_batch(read_json_file(path));
 }
 

@@ -3,15 +3,21 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
+#include <string>
 
 #include "shardwright/core/batch.h"
 #include "shardwright/formats/json.h"
+#include "shardwright/formats/safetensors.h"
 
 namespace shardwright {
 
 // Either form, told apart by content. The batch owns its memory. Names, types and ranks of tensors
 // are checked here; whether lengths, offsets and indices add up is checked when it is looked up.
 Batch read_batch(const std::filesystem::path& path);
+
+// The safetensors form, in a file that also has the tensors `others`.
+Batch read_batch(const SafetensorsFile& file, std::span<const std::string> others);
 
 // The JSON form. A key holds its bags, or an object that adds weights or says which bag each
 // sample gets:

@@ -6,12 +6,23 @@
 #include "shardwright/core/limits.h"
 #include "shardwright/core/text.h"
 #include "shardwright/formats/constraints_json.h"
+#include "shardwright/formats/id_map_json.h"
 #include "shardwright/formats/json_writer.h"
 #include "shardwright/formats/safetensors.h"
 #include "shardwright/formats/topology_json.h"
 
 namespace shardwright {
 namespace {
+
+// The plain modules are in the order of their kinds too.
+constexpr std::array kCollectionKinds = enum_names(ModuleKind{});
+constexpr std::array kModuleWords = {kCollectionKinds[0], kCollectionKinds[1], kCollectionKinds[2],
+                                     "EmbeddingBag", "Embedding"};
+
+const char* kind_name(const ModuleConfig& module) {
+  return kModuleWords.at(static_cast<size_t>(module.kind) +
+                         (module.is_plain ? kCollectionKinds.size() : 0));
+}
 
 std::vector<int64_t> parse_counts(const JsonValue& json, int64_t least) {
   return json.as_list([&](const JsonValue& count) { return count.as_int64(least, kMaxBatchSize); });
@@ -21,7 +32,7 @@ TableConfig parse_table(const JsonValue& json) {
   json.check_keys({"name", "num_embeddings", "embedding_dim", "feature_names", "pooling",
                    "data_type", "is_weighted", "pooling_factors", "batch_sizes",
                    "max_feature_lengths", "num_embeddings_post_pruning", "constraints", "tied_to",
-                   "count"});
+                   "id_map", "count"});
   TableConfig table;
   table.name = json.at("name").as_string();
   if (table.name.empty()) json.at("name").reject("a table's name cannot be empty");
@@ -43,6 +54,7 @@ TableConfig parse_table(const JsonValue& json) {
   }
   if (const auto v = json.find("constraints")) table.constraints = parse_constraints(*v);
   if (const auto v = json.find("tied_to")) table.tied_to = v->as_string();
+  if (const auto v = json.find("id_map")) table.id_map = parse_id_map(*v);
   return table;
 }
 
@@ -59,6 +71,7 @@ int64_t written_bytes(const std::string& module_path, const TableConfig& table) 
   if (constraints.sharding_types) bytes += constraints.sharding_types->size() * 10;
   if (constraints.colocate) bytes += constraints.colocate->size();
   if (table.tied_to) bytes += table.tied_to->size();
+  if (table.id_map) bytes += table.id_map->output_segments.size() * 8;
   return static_cast<int64_t>(bytes);
 }
 
@@ -113,7 +126,11 @@ class ModelReader {
     json.check_keys({"path", "kind", "tables"});
     ModuleConfig module;
     if (const auto v = json.find("path")) module.path = v->as_string();
-    if (const auto v = json.find("kind")) module.kind = v->as_enum<ModuleKind>();
+    if (const auto v = json.find("kind")) {
+      const size_t word = v->as_one_of(kModuleWords);
+      module.is_plain = word >= kCollectionKinds.size();
+      module.kind = static_cast<ModuleKind>(word % kCollectionKinds.size());
+    }
     read_tables(json.at("tables"), module);
     return module;
   }
@@ -155,6 +172,7 @@ void write_table(JsonWriter& json, const TableConfig& table) {
   list_field("max_feature_lengths", table.max_feature_lengths);
   json.optional_field("num_embeddings_post_pruning", table.num_embeddings_post_pruning);
   json.optional_field("tied_to", table.tied_to);
+  if (table.id_map) write_id_map(json.key("id_map"), *table.id_map);
   if (table.constraints != Constraints()) {
     write_constraints(json.key("constraints"), table.constraints);
   }
@@ -196,7 +214,7 @@ std::string format_config(const Model& model, const Topology& topology) {
   }
   json.key("modules").begin_array();
   for (const ModuleConfig& module : model.modules) {
-    json.begin_object().field("path", module.path).field("kind", module.kind);
+    json.begin_object().field("path", module.path).field("kind", kind_name(module));
     json.key("tables").begin_array();
     for (const TableConfig& table : module.tables) write_table(json, table);
     json.end().end();

@@ -5,6 +5,7 @@ sw_public_library(
     name = "inference",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
+    linkopts = ["-ldl"],
     deps = [
         "//comm:internal",
         "//core:internal",
@@ -15,5 +16,6 @@ sw_public_library(
         "//quant/cpu",
         "//quant/cuda",
         "//sharding",
+        "//sharding/store",
     ],
 )

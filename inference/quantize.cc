@@ -12,6 +12,7 @@
 #include "shardwright/inference/checkpoint.h"
 #include "shardwright/inference/choose_types.h"
 #include "shardwright/quant/checkpoint_names.h"
+#include "shardwright/quant/id_index_builder.h"
 #include "shardwright/quant/table_chunks.h"
 
 namespace shardwright {
@@ -152,7 +153,10 @@ class Quantizer {
     SafetensorsWriter writer(output, declare_tensors(), metadata,
                              SafetensorsWriter::Checksums::kStored);
     write_rows(writer);
-    for (const TableReader& reader : readers_) write_remapping(reader, writer);
+    for (const TableReader& reader : readers_) {
+      write_remapping(reader, writer);
+      write_id_map(reader, writer);
+    }
     for (const auto& [name, weights] : position_weights_) writer.append(name, view_of(weights));
     for (const OtherTensor& other : others_) {
       if (file_ != nullptr) {
@@ -175,6 +179,11 @@ class Quantizer {
       for (const RowPart& part : parts_[t]) {
         tensors.push_back(TensorSpec::of(
             part.name, part.type, {config.rows(), part.padded_bytes / element_bytes(part.type)}));
+      }
+      const std::vector<std::string> names = id_map_tensor_names(readers_[t].table());
+      for (size_t i = 0; i < names.size(); ++i) {
+        if (const auto shape = readers_[t].id_map_shape(i))
+          tensors.push_back(TensorSpec::of(names[i], ScalarType::kInt64, *shape));
       }
       if (!readers_[t].has_remapping()) continue;
       tensors.push_back(TensorSpec::of(remapping_name(readers_[t].table()), remapping_type(config),
@@ -213,6 +222,20 @@ class Quantizer {
       const Tensor map =
           reader.read_remapping(id, std::min(TableReader::kRemappingChunk, ids - id));
       writer.append(remapping_name(reader.table()), map.view);
+    }
+  }
+
+  static void write_id_map(const TableReader& reader, SafetensorsWriter& writer) {
+    if (!reader.table().config->id_map) return;
+    build_id_index(reader);  // A map that would not load is not written.
+    const std::vector<std::string> names = id_map_tensor_names(reader.table());
+    for (size_t i = 0; i < names.size(); ++i) {
+      for (int64_t first = 0;; first += TableReader::kRemappingChunk) {
+        const std::vector<int64_t> entries =
+            reader.read_id_map(i, first, TableReader::kRemappingChunk);
+        if (entries.empty()) break;
+        writer.append(names[i], std::as_bytes(std::span(entries)));
+      }
     }
   }
 

@@ -33,6 +33,10 @@ std::vector<FeatureLimits> list_features(const Model& model) {
       limits.bags = std::max(limits.bags,
                              std::min(table.bags_per_batch(f, model.batch_size), model.batch_size));
       limits.id_count = std::min(limits.id_count, table.rows());
+      if (table.id_map && table.id_map->kind == IdMapKind::kHashed &&
+          table.id_map->input_hash_size > 0) {
+        limits.id_count = std::min(limits.id_count, table.id_map->input_hash_size);
+      }
       if (const int64_t positions = table.position_weight_count(f); positions > 0) {
         limits.longest_bag = std::min(limits.longest_bag, positions);
       }

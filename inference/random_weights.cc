@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardwright/core/id_index.h"
 #include "shardwright/core/ties.h"
 #include "shardwright/quant/checkpoint_names.h"
 #include "shardwright/quant/resident_columns.h"
@@ -28,9 +29,10 @@ void fill_row(Random random, int64_t columns, float* row) {
 }  // namespace
 
 RandomWeights::RandomWeights(const Model& model, uint64_t seed) {
-  const auto add = [&](const std::string& name, TensorInfo info, int64_t remapped_rows = 0) {
-    tensors_.emplace(name,
-                     Entry{std::move(info), Random(seed).fork(tensors_.size()), remapped_rows});
+  const auto add = [&](const std::string& name, TensorInfo info,
+                       decltype(Entry::entry_at) entry_at = {}) {
+    tensors_.emplace(
+        name, Entry{std::move(info), Random(seed).fork(tensors_.size()), std::move(entry_at)});
   };
   const std::vector<size_t> owners = tie_owners(model);
   std::vector<Entry*> weights;  // By table index.
@@ -41,14 +43,41 @@ RandomWeights::RandomWeights(const Model& model, uint64_t seed) {
     Entry* own = weights.emplace_back(&tensors_.at(prefix + kWeightSuffix));
     own->random = weights[owners[weights.size() - 1]]->random;
     if (config.num_embeddings_post_pruning) {
-      add(prefix + kRemappingSuffix, {ScalarType::kInt64, {config.num_embeddings}}, config.rows());
+      add(prefix + kRemappingSuffix, {ScalarType::kInt64, {config.num_embeddings}},
+          [rows = config.rows()](int64_t /*id*/, Random random) {
+            return random.chance(0.25) ? kPrunedId : random.between(0, rows - 1);
+          });
     }
+    if (config.id_map) add_id_map(table, seed);
     for (size_t f = 0; f < config.max_feature_lengths.size(); ++f) {
       if (config.position_weight_count(f) == 0) continue;
       add(position_weight_names(*table.module, config.feature_names[f]).front(),
           {ScalarType::kFloat32, {config.position_weight_count(f)}});
     }
   }
+}
+
+void RandomWeights::add_id_map(TableRef table, uint64_t seed) {
+  const IdMapConfig& map = *table.config->id_map;
+  const int64_t rows = table.config->rows();
+  const std::vector<std::string> names = id_map_tensor_names(table);
+  const auto add = [&](size_t tensor, int64_t size, decltype(Entry::entry_at) entry_at) {
+    tensors_.emplace(names[tensor], Entry{{ScalarType::kInt64, {size}},
+                                          Random(seed).fork(tensors_.size()),
+                                          std::move(entry_at)});
+  };
+  const auto rising = [](int64_t place, Random random) { return 2 * place + random.between(0, 1); };
+  if (map.kind == IdMapKind::kKeys) add(kMapIds, (rows - map.first_row) * 3 / 4, rising);
+  if (map.kind == IdMapKind::kHashed) {  // Few of a large table's are where a probe would look.
+    add(kMapIds, rows, [=](int64_t /*row*/, Random random) { return random.between(-1, rows); });
+  }
+  if (map.kind != IdMapKind::kSorted) return;
+  add(kMapIds, rows, [=](int64_t place, Random random) {
+    return place < rows * 3 / 4 ? rising(place, random) : INT64_MAX;
+  });
+  add(kSortedRows, rows, [=](int64_t place, Random /*random*/) { return rows - 1 - place; });
+  add(kSortedSegments, kMostSortedSegments + 1,
+      [=](int64_t place, Random /*random*/) { return place < 2 ? place * rows : -1; });
 }
 
 std::vector<std::string> RandomWeights::names() const {
@@ -68,9 +97,8 @@ void RandomWeights::read_rows(const std::string& name, int64_t begin, int64_t co
   const int64_t columns = entry.info.shape.size() == 2 ? entry.info.shape[1] : 1;
   for (int64_t i = 0; i < count; ++i) {
     Random random = entry.random.fork(begin + i);
-    if (entry.remapped_rows > 0) {
-      reinterpret_cast<int64_t*>(out)[i] =
-          random.chance(0.25) ? kPrunedId : random.between(0, entry.remapped_rows - 1);
+    if (entry.entry_at) {
+      reinterpret_cast<int64_t*>(out)[i] = entry.entry_at(begin + i, random);
     } else {
       fill_row(random, columns, reinterpret_cast<float*>(out) + i * columns);
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 
@@ -13,7 +14,7 @@ namespace shardwright {
 // A float checkpoint for a completed model, made up as it is read, so it takes no memory. A value
 // depends on the seed, the table's index and its own position alone. Rows differ in range and
 // centre. A pruned table gets a remapping, and features their position weights. Tied tables are
-// equal.
+// equal. An id map has some of the ids below twice the table's rows.
 class RandomWeights final : public WeightSource {
  public:
   RandomWeights(const Model& model, uint64_t seed);
@@ -28,8 +29,10 @@ class RandomWeights final : public WeightSource {
   struct Entry {
     TensorInfo info;
     Random random;
-    int64_t remapped_rows = 0;
+    std::function<int64_t(int64_t place, Random random)> entry_at;  // For an int64 tensor.
   };
+
+  void add_id_map(TableRef table, uint64_t seed);
 
   std::map<std::string, Entry> tensors_;
 };

@@ -71,10 +71,15 @@ ShardResult shard(const std::function<void(Inputs&)>& prepare, const ShardOption
 }  // namespace
 
 RuntimeOptions with_checkpoint_reader(RuntimeOptions options) {
+  if (!options.find_plan) {
+    options.find_plan = [](const Model& model, const Topology& topology) {
+      return choose_plan(model, {topology});
+    };
+  }
   if (options.open_checkpoint) return options;
   options.open_checkpoint = [](const std::filesystem::path& checkpoint, const Model& model) {
     auto file = std::make_shared<const SafetensorsFile>(checkpoint);
-    reconcile_with_checkpoint(model, *file);
+    reconcile_for_reload(model, *file);
     return file;
   };
   return options;

@@ -29,7 +29,8 @@ struct ShardResult {
   ShardingPlan plan;  // With every shard stated.
 };
 
-// `options` with the open_checkpoint that reads safetensors, unless they have one.
+// `options` with the open_checkpoint that reads safetensors, and with the planner as find_plan,
+// unless they have their own.
 RuntimeOptions with_checkpoint_reader(RuntimeOptions options);
 
 // The plan that shard_quant_model() would apply, validated and with every shard stated. Throws

@@ -126,6 +126,14 @@ class InferenceCostModel : public CostModel {
            miss_share * (*costs_.miss_ns + lines * *costs_.miss_line_ns);
   }
 
+  // An id map costs as much as the lookup of a row of one cache line.
+  double map_ns(const TableConfig& table, double miss_share) const {
+    if (!table.id_map) return 0;
+    if (table.id_map->kind == IdMapKind::kModulo) return *costs_.id_ns;
+    return *costs_.id_ns + *costs_.cache_line_ns +
+           miss_share * (*costs_.miss_ns + *costs_.miss_line_ns);
+  }
+
   // For each id of a table that is cut by rows, as paid by a shard with this share of them.
   double route_ns(const ShardRouting& routing, double share) const {
     if (ranks_share_threads()) return share * *costs_.route_ns;
@@ -154,6 +162,8 @@ class InferenceCostModel : public CostModel {
       const auto bags = static_cast<double>(table.bags_per_batch(f, batch_size_));
       const double ids = bags * table.pooling_factors[f];
       batch_ns += share * ids * row_ns;
+      // Each row shard maps all the ids, unless one thread reads them as one.
+      batch_ns += (ranks_share_threads() ? share : 1) * ids * map_ns(table, misses);
       if (block.rows < table.rows()) batch_ns += ids * route_ns(routing, share);
       if (ranks_share_threads()) {
         // The shards write the output itself, also for samples that share a bag with another.

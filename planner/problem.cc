@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "shardwright/core/error.h"
+#include "shardwright/core/id_index.h"
 #include "shardwright/core/plan_check.h"
 #include "shardwright/planner/compatibility.h"
 
@@ -29,10 +30,11 @@ auto space_key(const TableConfig& table) {
                table.is_weighted, table.num_embeddings_post_pruning, table.batch_sizes,
                table.max_feature_lengths, table.constraints.min_partition),
       std::tuple(table.type(), allows(kTableWise), allows(kColumnWise), allows(kRowWise),
-                 allows(kReplicated)));
+                 allows(kReplicated), id_index_bytes(table),
+                 table.id_map ? raw_id_space(table).id_count : 0));
 }
 
-struct MenuOrder {
+struct SpaceOrder {
   bool operator()(const SearchSpace& a, const SearchSpace& b) const {
     if (a.rank_set != b.rank_set) return a.rank_set < b.rank_set;
     return space_key(*a.table) < space_key(*b.table);
@@ -79,7 +81,7 @@ class ItemMaker {
 
   void run() {
     std::map<std::string_view, std::vector<size_t>> groups;
-    std::map<SearchSpace, int, MenuOrder> known;
+    std::map<SearchSpace, int, SpaceOrder> known;
     for (size_t t = 0; t < problem_.tables.size(); ++t) {
       const TableConfig& table = *problem_.tables[t].config;
       if (table.constraints.colocate) {

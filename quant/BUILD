@@ -22,14 +22,18 @@ sw_library(
     srcs = [
         "aliased_weights.cc",
         "checkpoint_names.cc",
+        "id_index_builder.cc",
         "reference.cc",
+        "reference_ids.cc",
         "table_chunks.cc",
         "table_reader.cc",
     ],
     hdrs = [
         "aliased_weights.h",
         "checkpoint_names.h",
+        "id_index_builder.h",
         "reference.h",
+        "reference_ids.h",
         "table_chunks.h",
         "table_reader.h",
     ],

@@ -11,7 +11,8 @@ namespace shardwright {
 
 AliasedWeights::AliasedWeights(const WeightSource& source, const Model& model) : source_(source) {
   const auto is_missing = [&](TableRef table) {
-    return prefix_of(table).empty() || table.module->kind == ModuleKind::kPositionWeighted;
+    return prefix_of(table).empty() || table.module->kind == ModuleKind::kPositionWeighted ||
+           table.config->id_map;
   };
   if (std::ranges::none_of(list_tables(model), is_missing)) return;
   add_wrapped_names(model);
@@ -41,6 +42,8 @@ void AliasedWeights::add_wrapped_names(const Model& model) {
   };
   for (const TableRef table : list_tables(model)) {
     want(table_tensor_names(table), !prefix_of(table).empty());
+    const std::vector<std::string> map = id_map_tensor_names(table);
+    want(map, map.empty() || find(map.front()));
     for (size_t f = 0; f < table.config->max_feature_lengths.size(); ++f) {
       const std::vector<std::string> names =
           position_weight_names(*table.module, table.config->feature_names[f]);

@@ -22,7 +22,19 @@ inline constexpr const char* kRemappingSuffix = ".index_remapping";
 // "ebc.embedding_bags.movie".
 std::vector<std::string> table_prefixes(TableRef table);
 
-// Each of those with each suffix.
+// The int64 tensors of a table's id map. These are their places in the list.
+inline constexpr size_t kMapIds = 0;
+inline constexpr size_t kSortedRows = 1;
+inline constexpr size_t kSortedSegments = 2;
+inline constexpr size_t kHashedBuckets = 1;
+std::vector<std::string> id_map_tensor_names(TableRef table, IdMapKind kind);
+// Empty if the table has no id map.
+std::vector<std::string> id_map_tensor_names(TableRef table);
+
+// The tensor of TorchRec's in-training pruning, whose ids Shardwright does not map.
+std::string itep_tensor_name(TableRef table);
+
+// Each prefix with each suffix.
 std::vector<std::string> table_tensor_names(TableRef table);
 
 // "ebc.feature_processor.position_weights.history".

@@ -11,6 +11,7 @@
 #include "shardwright/core/error.h"
 #include "shardwright/core/half.h"
 #include "shardwright/quant/cpu/instruction_sets.h"
+#include "shardwright/quant/reference_ids.h"
 #include "shardwright/quant/resident_columns.h"
 #include "shardwright/quant/row_codec.h"
 
@@ -20,10 +21,18 @@ namespace {
 // A table's stored rows by id, each read once.
 class RowCache {
  public:
-  explicit RowCache(const TableReader& reader) : reader_(reader), table_(*reader.table().config) {}
+  // `ids` are all that will be asked for.
+  RowCache(const TableReader& reader, const TensorView& ids)
+      : reader_(reader), table_(*reader.table().config) {
+    if (!table_.id_map) return;
+    std::vector<int64_t> raw(ids.rows());
+    for (int64_t i = 0; i < ids.rows(); ++i) raw[i] = index_at(ids, i);
+    mapped_ = reference_rows(reader, raw);
+  }
 
   // Null if the id has no row.
   const std::byte* find(int64_t id) {
+    if (table_.id_map) id = mapped_.at(id);
     if (id < 0 || id >= (reader_.has_remapping() ? table_.num_embeddings : table_.rows())) {
       return nullptr;
     }
@@ -50,6 +59,7 @@ class RowCache {
 
   const TableReader& reader_;
   const TableConfig& table_;
+  std::unordered_map<int64_t, int64_t> mapped_;
   std::unordered_map<int64_t, Memory> rows_;
 };
 
@@ -132,7 +142,9 @@ ReferenceOutput Reference::compute(const ModelOutput& output) const {
   const size_t key = keys_.contains(feature) ? keys_.at(feature) : find_key(*batch_, feature);
   const KeyRange& range = shape_.keys[key];
   const std::vector<float> position_weights = reader.read_position_weights(output.feature);
-  const bool weighted = table.is_weighted && reader.table().module->kind == ModuleKind::kPooled;
+  const ModuleConfig& module = *reader.table().module;
+  const bool weighted = table.is_weighted && module.kind == ModuleKind::kPooled &&
+                        (batch_->weights || !module.is_plain);
   if (weighted && !batch_->weights) refuse("{} needs weights", reader.table().label());
 
   const BagLengths lengths(*batch_);
@@ -142,7 +154,7 @@ ReferenceOutput Reference::compute(const ModelOutput& output) const {
   }
 
   ReferenceOutput result{output.full_name, output.dim};
-  RowCache rows(reader);
+  RowCache rows(reader, batch_->values.slice_rows(range.first_id, range.ids));
   for (int64_t sample = 0; sample < shape_.samples; ++sample) {
     const int64_t bag = bag_of_sample(*batch_, key, sample);
     std::vector<Term> terms;

@@ -9,6 +9,7 @@
 
 #include "shardwright/core/error.h"
 #include "shardwright/core/footprint.h"
+#include "shardwright/core/id_index.h"
 #include "shardwright/quant/checkpoint_names.h"
 #include "shardwright/quant/resident_columns.h"
 #include "shardwright/quant/row_codec.h"
@@ -51,6 +52,7 @@ void TableReader::find_tensors() {
   prefix_ = first_present(*source_, table_prefixes(table_), kWeightSuffix);
   find_weight();
   find_remapping();
+  find_id_map();
   find_position_weights();
 }
 
@@ -150,6 +152,41 @@ void TableReader::find_remapping() {
   if (!is_index_type(map.type) || map.shape != Shape{config.num_embeddings}) {
     refuse_tensor(name, fmt::format("the config needs int32 or int64 [{}]", config.num_embeddings));
   }
+}
+
+void TableReader::find_id_map() {
+  const TableConfig& config = *table_.config;
+  for (const std::string& name : id_map_tensor_names(table_)) {
+    const IdMapConfig& map = *config.id_map;
+    const bool is_count = map.kind == IdMapKind::kHashed && id_map_sizes_.size() == kHashedBuckets;
+    const bool is_segments = id_map_sizes_.size() == kSortedSegments;
+    int64_t& size = id_map_sizes_.emplace_back();
+    if ((is_count || (is_segments && !map.use_saved_segments)) && !source_->find(name)) continue;
+    const TensorInfo info = claim(name);
+    const int64_t most = is_count      ? 1
+                         : is_segments ? kMostSortedSegments + 1
+                                       : config.rows() - map.first_row;
+    const bool may_be_short = map.kind == IdMapKind::kKeys;
+    size = info.shape.empty() ? -1 : info.shape[0];
+    if (info.type != ScalarType::kInt64 ||
+        (info.shape != Shape{size} && info.shape != Shape{size, 1}) || size > most ||
+        (size < most && !may_be_short)) {
+      refuse_tensor(name, fmt::format("the config needs {}{} int64 entries",
+                                      may_be_short ? "at most " : "", most));
+    }
+  }
+}
+
+std::optional<Shape> TableReader::id_map_shape(size_t tensor) const {
+  const std::optional<TensorInfo> info = source_->find(id_map_tensor_names(table_).at(tensor));
+  return info ? std::optional(info->shape) : std::nullopt;
+}
+
+std::vector<int64_t> TableReader::read_id_map(size_t tensor, int64_t begin, int64_t count) const {
+  count = std::min(count, id_map_sizes_.at(tensor) - begin);
+  if (count <= 0) return {};
+  const Tensor entries = read(id_map_tensor_names(table_)[tensor], begin, count);
+  return {entries.view.as<int64_t>(), entries.view.as<int64_t>() + count};
 }
 
 void TableReader::find_position_weights() {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "shardwright/core/arithmetic.h"
 #include "shardwright/core/model.h"
 #include "shardwright/core/tensor_view.h"
 #include "shardwright/core/weight_source.h"
@@ -55,6 +56,14 @@ class TableReader {
   // Entries of the map from id to row, checked, as remapping_type().
   Tensor read_remapping(int64_t begin, int64_t count) const;
 
+  // The entries that the table's id map has stored.
+  int64_t id_map_size() const { return id_map_sizes_.empty() ? 0 : id_map_sizes_.front(); }
+  // Of one of id_map_tensor_names(). Unset for an optional one that the source lacks.
+  std::optional<std::vector<int64_t>> id_map_shape(size_t tensor) const;
+  // Up to `count` entries of such a tensor.
+  std::vector<int64_t> read_id_map(size_t tensor, int64_t begin = 0,
+                                   int64_t count = kUnlimited) const;
+
   // Empty if the feature has none.
   std::vector<float> read_position_weights(size_t feature) const;
 
@@ -65,6 +74,7 @@ class TableReader {
   void find_weight();
   void check_quantized_width(int64_t width) const;
   void find_remapping();
+  void find_id_map();
   void find_position_weights();
   // Records the tensor as the table's. Throws if the source lacks it.
   TensorInfo claim(const std::string& name);
@@ -79,6 +89,7 @@ class TableReader {
   Form form_ = Form::kFloat;
   int64_t source_row_bytes_ = 0;
   bool has_remapping_ = false;
+  std::vector<int64_t> id_map_sizes_;               // Beside id_map_tensor_names().
   std::vector<std::string> position_weight_names_;  // By feature; empty for one without.
   std::vector<std::string> tensor_names_;
 };

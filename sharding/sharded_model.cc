@@ -1,5 +1,6 @@
 #include "shardwright/sharding/sharded_model.h"
 
+#include <algorithm>
 #include <functional>
 #include <mutex>
 
@@ -12,6 +13,7 @@
 #include "shardwright/sharding/collective/load_rank.h"
 #include "shardwright/sharding/cpu/cpu_shard_service.h"
 #include "shardwright/sharding/cuda/gpu_shard_service.h"
+#include "shardwright/sharding/store/resizing.h"
 
 namespace shardwright {
 namespace {
@@ -42,10 +44,12 @@ struct SharedState : std::enable_shared_from_this<SharedState> {
     const std::shared_ptr<const Version> old = live.current();
     RuntimeOptions runtime = options;
     runtime.load_progress = request.progress;
-    const ShardingPlan plan = request.plan.value_or(old->plan());
+    ShardingPlan plan = request.plan.value_or(old->plan());
     const std::shared_ptr<const WeightSource> source = request.open(options, live.model());
-    auto next = std::make_shared<const Version>(
-        load_version(live.reload_inputs(*old, plan, *source), runtime));
+    LoadInputs inputs = live.reload_inputs(*old, plan, *source);
+    plan =
+        resize(inputs, count_embeddings(inputs.model, *source), request.plan.has_value(), options);
+    auto next = std::make_shared<const Version>(load_version(std::move(inputs), runtime));
     const Pins::Exclusion unpinned(live.pins(), options.pin_timeout);
     check_interrupt();
     return live.replace(std::move(next));
@@ -75,6 +79,20 @@ struct SharedState : std::enable_shared_from_this<SharedState> {
   std::shared_ptr<SharedState> left_behind;       // Itself, in a child that cannot use it.
   const ForkHandler fork_handler{[this] { after_fork(); }};
 };
+
+bool weighs_only_plain_modules(const Model& model, const OutputLayout& layout) {
+  const std::vector<TableRef> tables = list_tables(model);
+  bool weighs_any = false;
+  for (const OutputMatrix& matrix : layout.matrices) {
+    for (const OutputSlot& slot : matrix.slots) {
+      const auto [module, table] = tables[layout.outputs[slot.output].table];
+      if (!takes_batch_weights(*table, module->kind)) continue;
+      if (!module->is_plain) return false;
+      weighs_any = true;
+    }
+  }
+  return weighs_any;
+}
 
 }  // namespace
 
@@ -112,10 +130,21 @@ class ShardedModel::Engine {
     }
   }
 
+  // A batch without weights gives each id of an nn.EmbeddingBag the weight 1.
+  const Batch& with_weights(const Batch& batch, std::optional<Batch>& copy) const {
+    static constexpr std::array kOne = {1.0F};
+    if (batch.weights || !are_weights_optional) return batch;
+    copy.emplace(batch).weights = view_of(kOne);
+    copy->weights->sizes[0] = batch.values.rows();
+    copy->weights->strides[0] = 0;
+    return *copy;
+  }
+
   const std::shared_ptr<SharedState> shared;
   LiveWeights& live;
   CollectiveClient* const group;
   const std::shared_ptr<Selection> selection;
+  const bool are_weights_optional = weighs_only_plain_modules(live.model(), *selection->layout());
 };
 
 ShardedModel ShardedModel::load(Model model, Topology topology, const ShardingPlan& plan,
@@ -133,15 +162,20 @@ ShardedModel ShardedModel::load(Model model, Topology topology, const ShardingPl
 
 Outputs ShardedModel::forward(const Batch& batch, const GpuCall& on_gpu) const {
   Outputs outputs;
-  engine_->request([&](Runner& runner) { outputs = runner.forward(batch, on_gpu); });
+  std::optional<Batch> copy;
+  engine_->request([&](Runner& runner) {
+    outputs = runner.forward(engine_->with_weights(batch, copy), on_gpu);
+  });
   return outputs;
 }
 
 int64_t ShardedModel::forward_into(const Batch& batch, std::span<const MutableTensorView> matrices,
                                    const GpuCall& on_gpu) const {
   int64_t skipped_ids = 0;
-  engine_->request(
-      [&](Runner& runner) { skipped_ids = runner.forward_into(batch, matrices, on_gpu); });
+  std::optional<Batch> copy;
+  engine_->request([&](Runner& runner) {
+    skipped_ids = runner.forward_into(engine_->with_weights(batch, copy), matrices, on_gpu);
+  });
   return skipped_ids;
 }
 
@@ -152,19 +186,29 @@ Snapshot ShardedModel::pin() const {
 
 ChangeReport ShardedModel::update_rows(std::string_view table, const TensorView& ids,
                                        const TensorView& rows) const {
+  const TableUpdate update{table, ids, rows};
+  return apply_update({&update, 1});
+}
+
+ChangeReport ShardedModel::apply_update(std::span<const TableUpdate> tables) const {
   engine_->shared->require_usable();
-  RowUpdate update;
-  const std::exception_ptr error =
-      error_of([&] { update = quantize_update(model(), table, ids, rows); });
-  if (engine_->group != nullptr) return engine_->group->update_rows(update, error);
+  std::vector<RowUpdate> updates;
+  const std::exception_ptr error = error_of([&] {
+    for (const auto& [table, ids, rows] : tables)
+      updates.push_back(quantize_update(model(), table, ids, rows));
+  });
+  if (engine_->group != nullptr) return engine_->group->update_rows(updates, error);
   if (error) std::rethrow_exception(error);
 
   const std::lock_guard lock(engine_->shared->changing);
-  const StagedRows staged(*engine_->live.current()->weights, update);
+  StagedRows staged(*engine_->live.current()->weights);
+  int64_t pruned_ids = 0;
+  for (const RowUpdate& update : updates) pruned_ids += staged.add(update);
+  staged.finish();
   const Pins::Exclusion unpinned(engine_->live.pins(), engine_->shared->options.pin_timeout);
   check_interrupt();
-  ChangeReport report = engine_->live.write({&staged, 1});
-  report.pruned_ids = staged.pruned_ids();
+  ChangeReport report = engine_->live.write(staged);
+  report.pruned_ids = pruned_ids;
   return report;
 }
 
@@ -202,7 +246,9 @@ void ShardedModel::serve() const {
 }
 
 std::vector<int64_t> ShardedModel::output_rows(const Batch& batch, const GpuCall& on_gpu) const {
-  return engine_->selection->lend()->runner->output_rows(batch, on_gpu);
+  std::optional<Batch> copy;
+  return engine_->selection->lend()->runner->output_rows(engine_->with_weights(batch, copy),
+                                                         on_gpu);
 }
 
 DeviceId ShardedModel::output_device(const Batch& batch) const {

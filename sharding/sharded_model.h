@@ -42,6 +42,13 @@ class Snapshot {
   std::shared_ptr<const void> pin_;
 };
 
+// The arguments of update_rows() for one table.
+struct TableUpdate {
+  std::string_view table;
+  TensorView ids;
+  TensorView rows;
+};
+
 // A handle: copies share the weights, which are freed with the last of them. Every method may be
 // called from many threads at once. A call that throws leaves the model ready for the next.
 //
@@ -69,7 +76,7 @@ class ShardedModel {
   // snapshot is dropped. In a group, the version is fixed by the first batch after this call.
   [[nodiscard]] Snapshot pin() const;
 
-  // The next three change the weights for every handle, while requests go on; docs/serving.md has
+  // The next four change the weights for every handle, while requests go on; docs/serving.md has
   // the rules. A request sees one version throughout. If they throw, nothing has changed on any
   // rank. Changes are made one at a time.
 
@@ -78,9 +85,12 @@ class ShardedModel {
   // rows for one id, the last counts.
   ChangeReport update_rows(std::string_view table, const TensorView& ids,
                            const TensorView& rows) const;
+  // The same for several tables, as one version.
+  ChangeReport apply_update(std::span<const TableUpdate> tables) const;
 
   // Loads new weights for model() beside the old ones, and swaps them in. The plan stays unless
-  // another is given, for the same world size. CUDA graphs must be captured anew.
+  // another is given, for the same world size, or tables with other numbers of rows need another.
+  // CUDA graphs must be captured anew.
   ChangeReport reload(const std::filesystem::path& checkpoint,
                       const std::optional<ShardingPlan>& plan = {},
                       const ProgressCallback& progress = {}) const;
@@ -116,6 +126,7 @@ class ShardedModel {
   ShardedModel select(const OutputSpec& spec) const;
 
   const OutputLayout& layout() const;
+  // As it is serving. The reference outlasts a reload.
   const Model& model() const;
   const Topology& topology() const;
   // The plan that is serving, with every shard stated, and what each rank holds under it.

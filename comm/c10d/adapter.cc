@@ -14,6 +14,7 @@
 #include "shardwright/comm/c10d/nccl.h"
 #include "shardwright/comm/c10d/store.h"
 #include "shardwright/comm/round.h"
+#include "shardwright/comm/sockets.h"
 #include "shardwright/core/error.h"
 
 namespace shardwright {
@@ -84,7 +85,9 @@ void with_peer(int peer, Deadline deadline, const Call& call) {
 class C10dTransport final : public Transport {
  public:
   C10dTransport(c10::intrusive_ptr<c10d::Backend> backend, DeviceId device, bool sends_to_self)
-      : backend_(std::move(backend)), device_(device), sends_to_self_(sends_to_self) {}
+      : backend_(std::move(backend)), device_(device), sends_to_self_(sends_to_self) {
+    survive_lost_connections();
+  }
 
   int rank() const override { return backend_->getRank(); }
   int world_size() const override { return backend_->getSize(); }

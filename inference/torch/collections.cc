@@ -52,6 +52,12 @@ CollectionTables::CollectionTables(ModuleKind kind, std::vector<TableConfig> tab
   std::map<std::string_view, at::Tensor>
       position_weights;  // Tables that share a feature share them.
   for (const TableConfig& table : config_.tables) {
+    if (table.id_map) {
+      refuse(
+          "table {} has an id_map, which a LibTorch collection does not apply; serve it with a "
+          "ShardedModel",
+          in_quotes(table.name));
+    }
     at::Tensor weight = at::empty({table.rows(), table.embedding_dim}, options);
     const double bound = std::sqrt(1 / static_cast<double>(table.num_embeddings));
     if (!device.is_meta()) weight.uniform_(-bound, bound);

@@ -129,6 +129,12 @@ void bind_checkpoints(nb::module_& module) {
       .def("specs", list_specs)
       .def("read_bytes", read_bytes);
   module.def("reconcile", reconcile, WithoutGil());
+  module.def(
+      "reconcile_for_reload",
+      [](const std::string& config_json, const Path& checkpoint) {
+        reconcile_for_reload(config_from(config_json).model, SafetensorsFile(checkpoint));
+      },
+      WithoutGil());
 }
 
 }  // namespace shardwright::python

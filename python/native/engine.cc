@@ -18,6 +18,7 @@
 #include "shardwright/core/batch_shape.h"
 #include "shardwright/core/interrupt.h"
 #include "shardwright/formats/batch_file.h"
+#include "shardwright/inference/module_outputs.h"
 #include "shardwright/inference/shard.h"
 #include "shardwright/python/native/arrays.h"
 #include "shardwright/python/native/bindings.h"
@@ -83,17 +84,8 @@ class Engine {
     return load(config_json, plan_json, SafetensorsFile(checkpoint), runtime);
   }
 
-  // The same weights, with the outputs of one module: a matrix, or one for each sequence.
   Engine select(const std::string& module_path, const std::string& dtype) const {
-    OutputSpec spec{.dtype = parse_enum<ScalarType>(dtype)};
-    for (const ModelOutput& output : model_->layout().outputs) {
-      if (model_->model().modules[output.module].path != module_path) continue;
-      if (spec.groups.empty() || output.is_sequence) spec.groups.emplace_back();
-      spec.groups.back().outputs.push_back(output.full_name);
-      // As in TorchRec, a sequence has a row for each id that was given, in a variable batch too.
-      spec.expand = !output.is_sequence;
-    }
-    return Engine(model_->select(spec));
+    return Engine(select_module(*model_, module_path, parse_enum<ScalarType>(dtype).value()));
   }
 
   void sit_out() const { model_->sit_out(); }

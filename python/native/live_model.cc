@@ -31,10 +31,16 @@ Change as_tuple(const ChangeReport& report) {
   return {report.version, report.pause_ms, report.pruned_ids};
 }
 
-Change update_rows(const ShardedModel& model, const std::string& table, const Array& ids,
-                   const Array& rows) {
+// Each is a table's name, its ids and its rows.
+Change apply_update(const ShardedModel& model,
+                    const std::vector<std::tuple<std::string, Array, Array>>& tables) {
   const ReleasedGil released;
-  return as_tuple(model.update_rows(table, view_of_array(ids, "ids"), view_of_array(rows, "rows")));
+  std::vector<TableUpdate> updates;
+  updates.reserve(tables.size());
+  for (const auto& [table, ids, rows] : tables) {
+    updates.push_back({table, view_of_array(ids, "ids"), view_of_array(rows, "rows")});
+  }
+  return as_tuple(model.apply_update(updates));
 }
 
 template <typename Source>
@@ -55,10 +61,11 @@ std::map<std::string, int64_t> counts_of(const ServingStats& stats) {
 }
 
 auto tables_of(const ServingStats& stats) {
-  std::vector<std::tuple<std::string, int64_t, int64_t, int64_t, int64_t>> tables;
+  std::vector<std::tuple<std::string, int64_t, int64_t, int64_t, int64_t, int64_t>> tables;
   tables.reserve(stats.tables.size());
   for (const TableStats& table : stats.tables) {
-    tables.emplace_back(table.name, table.requests, table.ids, table.skipped_ids, table.bytes);
+    tables.emplace_back(table.name, table.requests, table.ids, table.skipped_ids, table.bytes,
+                        table.missed_ids);
   }
   return tables;
 }
@@ -98,14 +105,22 @@ struct ResidentView {
 void bind_live_model(nb::module_& module) {
   using namespace nb::literals;  // NOLINT(google-build-using-namespace)
   using Live = const ShardedModel&;
+  const nb::class_<Snapshot> snapshot(module, "Snapshot");
   nb::class_<ShardedModel>(module, "LiveModel")
-      .def("shares_weights_with", [](Live a, Live b) { return &a.model() == &b.model(); })
+      .def("shares_weights_with", [](Live a, Live b) { return &a.topology() == &b.topology(); })
       .def("find_table",
            [](Live model, const std::string& name) {
              const std::vector<TableRef> tables = list_tables(model.model());
              return tables[find_table(tables, name)].full_name();
            })
-      .def("update_rows", update_rows)
+      .def("apply_update", apply_update)
+      .def("num_embeddings",
+           [](Live model) {
+             std::vector<int64_t> counts;
+             for (const TableRef table : list_tables(model.model()))
+               counts.push_back(table.config->num_embeddings);
+             return counts;
+           })
       .def("reload_file", reload<std::filesystem::path>, "checkpoint"_a, "plan"_a.none())
       .def(
           "reload_weights",
@@ -113,6 +128,8 @@ void bind_live_model(nb::module_& module) {
             return reload(model, PythonWeights(weights), plan);
           },
           "weights"_a, "plan"_a.none())
+      .def("pin", &ShardedModel::pin, WithoutGil())
+      .def("version", [](Live model) { return model.stats().version; })
       .def("plan", [](Live model) { return format_plan(model.plan(), model.topology()); })
       .def("stats", &ShardedModel::stats)
       .def("weights", [](Live model) { return ResidentView{model.weights()}; }, WithoutGil());

@@ -18,7 +18,8 @@ namespace {
 using Names = std::vector<std::string>;
 
 // For each table, the names that its rows may have, those of its remapping, and then those of each
-// feature's position weights. The first of each list is the one that is written.
+// feature's position weights and each tensor of its id map. The first of each list is the one that
+// is written.
 std::vector<std::vector<Names>> tensor_names(const std::string& config_json) {
   const Config config = config_from(config_json);
   std::vector<std::vector<Names>> tables;
@@ -31,6 +32,7 @@ std::vector<std::vector<Names>> tensor_names(const std::string& config_json) {
       if (table.config->position_weight_count(f) == 0) continue;
       parts.push_back(position_weight_names(*table.module, table.config->feature_names[f]));
     }
+    for (const std::string& name : id_map_tensor_names(table)) parts.push_back({name});
   }
   return tables;
 }

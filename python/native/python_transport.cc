@@ -7,6 +7,7 @@
 #include <string>
 
 #include "shardwright/comm/round.h"
+#include "shardwright/comm/sockets.h"
 #include "shardwright/core/error.h"
 #include "shardwright/python/native/arrays.h"
 #include "shardwright/python/native/python_calls.h"
@@ -28,6 +29,7 @@ class PythonTransport final : public Transport {
       : transport_(share(nb::borrow(transport))),
         rank_(nb::cast<int>(transport.attr("rank"))),
         world_size_(nb::cast<int>(transport.attr("world_size"))) {
+    survive_lost_connections();
     if (const auto index = nb::cast<std::optional<int>>(transport.attr("cuda_index"))) {
       device_ = {DeviceType::kCuda, *index};
     }

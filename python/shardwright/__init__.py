@@ -22,8 +22,12 @@ if TYPE_CHECKING:
     from shardwright._torch.dense_layers import load_dense_layers
     from shardwright._torch.exporting import export
     from shardwright._torch.modules import ShardedEmbeddingBagCollection, ShardedEmbeddingCollection
-    from shardwright._torch.serving import Change, Stats, TableStats, check_deferred, reload, stats, update_rows
+    from shardwright._torch.packaged_model import PackagedModel, load
+    from shardwright._torch.packaging import package
+    from shardwright._torch.plain_modules import ShardedEmbedding, ShardedEmbeddingBag
+    from shardwright._torch.serving import Change, Stats, TableStats, check_deferred, pin, reload, stats
     from shardwright._torch.sharding import quantize_inference_model, shard_quant_model, stop
+    from shardwright._torch.updates import apply_update, save_update, update_rows
     from shardwright._torch.weights import WrittenTable
 
 __all__ = [
@@ -32,9 +36,12 @@ __all__ = [
     "Error",
     "InvalidInputError",
     "NoPlanError",
+    "PackagedModel",
     "Plan",
     "Profile",
     "Shard",
+    "ShardedEmbedding",
+    "ShardedEmbeddingBag",
     "ShardedEmbeddingBagCollection",
     "ShardedEmbeddingCollection",
     "Stats",
@@ -42,17 +49,22 @@ __all__ = [
     "TableStats",
     "UnavailableError",
     "WrittenTable",
+    "apply_update",
     "check_deferred",
     "check_plan",
     "convert",
     "describe",
     "export",
+    "load",
     "load_dense_layers",
+    "package",
+    "pin",
     "plan",
     "profile",
     "quantize_inference_model",
     "reload",
     "save_batch",
+    "save_update",
     "shard_quant_model",
     "stats",
     "stop",
@@ -61,22 +73,30 @@ __all__ = [
 
 _TORCH_MODULES = {
     "Change": "serving",
+    "PackagedModel": "packaged_model",
+    "ShardedEmbedding": "plain_modules",
+    "ShardedEmbeddingBag": "plain_modules",
     "ShardedEmbeddingBagCollection": "modules",
     "ShardedEmbeddingCollection": "modules",
     "Stats": "serving",
     "TableStats": "serving",
     "WrittenTable": "weights",
+    "apply_update": "updates",
     "check_deferred": "serving",
     "convert": "conversion",
     "export": "exporting",
+    "load": "packaged_model",
     "load_dense_layers": "dense_layers",
+    "package": "packaging",
+    "pin": "serving",
     "quantize_inference_model": "sharding",
     "reload": "serving",
     "save_batch": "batches",
+    "save_update": "updates",
     "shard_quant_model": "sharding",
     "stats": "serving",
     "stop": "sharding",
-    "update_rows": "serving",
+    "update_rows": "updates",
 }
 
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.

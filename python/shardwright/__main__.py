@@ -1,5 +1,6 @@
 """The `shardwright` command."""
 
+import importlib.util
 import os
 import signal
 import sys
@@ -27,6 +28,9 @@ def main() -> int:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # A background job goes on ignoring it.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    # For packages. Finding PyTorch does not import it.
+    if (torch := importlib.util.find_spec("torch")) is not None and torch.origin is not None:
+        os.environ.setdefault("SHARDWRIGHT_LIBTORCH", os.path.dirname(torch.origin))
     arguments = [b"shardwright", *map(os.fsencode, sys.argv[1:])]
     code = _native.run_command(arguments, [os.fsencode(sys.executable), b"-P", b"-m", b"shardwright"], _make_join)
     if code != 0:

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeGuard
 
 from shardwright import _native
@@ -32,6 +32,7 @@ class ModelOptions(TypedDict, total=False):
     profile: Profile | None
     batch_size: int | None
     topology: Mapping[str, Any] | Path | None
+    modules: Sequence[str] | None
 
 
 class Options(ModelOptions, total=False):
@@ -57,12 +58,13 @@ def describe(
     world_size: int | None = None,
     compute_device: str | None = None,
     device_memory_size: Size | None = None,
+    modules: Sequence[str] | None = None,
 ) -> Config:
     """The model's config, checked and with its defaults filled in. `json.dump` makes a config file of it.
 
     Args:
-        model: A TorchRec model on any device, meta included; a config; or the path of a config file or of a
-            checkpoint that holds one. It is not changed.
+        model: A TorchRec or plain PyTorch model on any device, meta included; a config; or the path of a config
+            file or of a checkpoint that holds one. It is not changed.
         quantization_dtype: What tables are stored as: torch.int8 (the default), quint4x2, quint2x4, half or float,
             or a word such as "INT4". A table that is quantized already cannot change type.
         per_table_weight_dtype: The same by table name, or by "<module path>/<table>".
@@ -74,8 +76,10 @@ def describe(
         world_size: The number of ranks.
         compute_device: "cpu" or "cuda".
         device_memory_size: Each rank's memory: bytes, or text such as "80GiB". A list gives one for each rank.
+        modules: Globs over the paths of the nn.EmbeddingBag and nn.Embedding modules to take. By default a model
+            with no TorchRec collection gives all of them, and one with a collection none.
     """
-    description = _read(model)
+    description = _read(model, modules)
     config = description.config
     set_stored_types(config, quantization_dtype, per_table_weight_dtype or {})
     for path, table in list_tables(config):
@@ -123,13 +127,15 @@ def _tie(config: Config, ties: list[list[str]]) -> None:
             forms = {
                 (table.get("data_type", "INT8"), table["num_embeddings"], table["embedding_dim"]) for table in pair
             }
-            if len(forms) == 1 and not any(table.get("num_embeddings_post_pruning") for table in pair):
+            if len(forms) == 1 and not any(
+                table.get("num_embeddings_post_pruning") or "id_map" in table for table in pair
+            ):
                 tables[name]["tied_to"] = owner
             else:
-                warn(f"tables {owner!r} and {name!r} share a weight, but differ in type or pruning; each gets a copy")
+                warn(f"tables {owner!r} and {name!r} share a weight, but differ in type or ids; each gets a copy")
 
 
-def _read(model: Model) -> Description:
+def _read(model: Model, modules: Sequence[str] | None) -> Description:
     if isinstance(model, Description):
         return model
     if isinstance(model, str | os.PathLike):
@@ -139,7 +145,7 @@ def _read(model: Model) -> Description:
     if is_module(model):
         from shardwright._torch.survey import Survey
 
-        return Survey(model).description()
+        return Survey(model, modules=modules).description()
     raise InvalidInputError(
         f"the model is a {type(model).__name__}, but must be a torch.nn.Module, a config dict, or a config's path"
     )

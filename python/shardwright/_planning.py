@@ -55,7 +55,7 @@ def check_plan(
     if is_module(model):
         from shardwright._torch.survey import Survey
 
-        model = Survey(model, supplied).description()
+        model = Survey(model, supplied, options.get("modules")).description()
     config, scoring = to_json(describe(model, **options)), to_json({"cost_model": cost_model})
     checked = interruptibly(_native.CheckedPlan, config, to_json(supplied.to_dict()), scoring)
     _warn(checked.warnings())

@@ -10,6 +10,7 @@
 #include <variant>
 
 #include "shardwright/core/arithmetic.h"
+#include "shardwright/core/id_index.h"
 #include "shardwright/core/row_format.h"
 #include "shardwright/quant/cuda/lookup_kernels.h"
 #include "shardwright/quant/cuda/operands.h"
@@ -45,6 +46,28 @@ struct CheckInverseKernel {
   Faults* faults = nullptr;
 
   int64_t blocks() const { return ceil_div(keys * samples, kBlockThreads); }
+};
+
+// Writes the row of each id of some bags, or kPrunedId. The host may not know how many ids those
+// have, so the threads take them in turn.
+struct MapIdsTask {
+  IdIndex index;
+  Indices ids;
+  const int64_t* offsets = nullptr;  // As in a LookupTask.
+  int64_t bags = 0;
+  int64_t* rows = nullptr;  // Beside `ids`.
+  int64_t thread_count = 0;
+  bool counts_misses = false;
+
+  int64_t threads() const { return thread_count; }
+};
+
+struct MapIdsKernel {
+  TaskTable<MapIdsTask> table;
+  Faults* faults = nullptr;
+  ReloadGuard guard;
+
+  int64_t blocks() const { return table.blocks; }
 };
 
 // Reports Faults::kLengths unless the offsets rise from 0 to `ids`.
@@ -194,9 +217,9 @@ struct QuantizeKernel {
 };
 
 using Kernel =
-    std::variant<ScanKernel, CheckInverseKernel, CheckOffsetsKernel, LookupKernel, PlainBagsKernel,
-                 OneIdBagsKernel, LongBagsKernel, SmallCallKernel, CountKernel, PackKernel,
-                 AssembleKernel, ExpandKernel, CopyKernel, QuantizeKernel>;
+    std::variant<ScanKernel, CheckInverseKernel, CheckOffsetsKernel, MapIdsKernel, LookupKernel,
+                 PlainBagsKernel, OneIdBagsKernel, LongBagsKernel, SmallCallKernel, CountKernel,
+                 PackKernel, AssembleKernel, ExpandKernel, CopyKernel, QuantizeKernel>;
 
 inline int64_t blocks_of(const Kernel& kernel) {
   return std::visit([](const auto& args) { return args.blocks(); }, kernel);

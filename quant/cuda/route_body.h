@@ -12,7 +12,7 @@ namespace shardwright::cuda {
 
 SHARDWRIGHT_BODY bool selects(const IdSelection& selection, int64_t id) {
   if (!is_below(id, selection.id_count)) return selection.takes_strays;
-  return id >= selection.first_id && id < selection.end_id;
+  return is_below(id - selection.first_id, selection.end_id - selection.first_id);
 }
 
 SHARDWRIGHT_BODY uint64_t stir(uint64_t state, uint64_t value) {

@@ -26,7 +26,7 @@ struct Outcome {
 // A change that this rank asks for.
 struct ChangeRequest {
   ChangeKind kind = ChangeKind::kNone;
-  const RowUpdate* update = nullptr;
+  const std::vector<RowUpdate>* update = nullptr;
   std::exception_ptr error;  // About the update.
   const ReloadRequest* reload = nullptr;
   // Set by apply(), unless the change is put off. A reload's is ready only once it has finished.

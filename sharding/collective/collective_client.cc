@@ -187,7 +187,7 @@ std::vector<CollectiveClient::Header> CollectiveClient::exchange_headers(
   return heard;
 }
 
-ChangeReport CollectiveClient::update_rows(const RowUpdate& update,
+ChangeReport CollectiveClient::update_rows(const std::vector<RowUpdate>& update,
                                            const std::exception_ptr& error) {
   return make_change({.kind = ChangeKind::kUpdate, .update = &update, .error = error});
 }

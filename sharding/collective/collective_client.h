@@ -44,7 +44,7 @@ class CollectiveClient final : public ShardClient {
   void leave();
 
   // Both wait for a reload that is under way. `error` is why the update is no good.
-  ChangeReport update_rows(const RowUpdate& update, const std::exception_ptr& error);
+  ChangeReport update_rows(const std::vector<RowUpdate>& update, const std::exception_ptr& error);
   ChangeReport reload(const ReloadRequest& request);
 
   int64_t room_bytes(int rank) const override { return version_->quotas[rank]; }

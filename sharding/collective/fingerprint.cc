@@ -1,6 +1,7 @@
 #include "shardwright/sharding/collective/fingerprint.h"
 
 #include <algorithm>
+#include <bit>
 #include <vector>
 
 #include "shardwright/core/digest.h"
@@ -30,6 +31,14 @@ void add_sample(const WeightSource& source, const std::string& name, Digest& dig
   }
 }
 
+void add_id_map(const IdMapConfig& map, Digest& digest) {
+  const auto& [kind, ids, uses_segments, buckets, segments, probes, divides, opt_in, reserved,
+               drops, first_row, miss_row] = map;
+  digest.add(kind).add(ids).add(uses_segments).add(buckets).add(std::as_bytes(std::span(segments)));
+  digest.add(probes).add(divides).add(opt_in).add(std::bit_cast<uint64_t>(reserved)).add(drops);
+  digest.add(first_row).add(miss_row.value_or(-1));
+}
+
 }  // namespace
 
 uint64_t digest_model(const Model& model) {
@@ -40,6 +49,7 @@ uint64_t digest_model(const Model& model) {
     digest.add(table->tied_to.value_or(""))
         .add(table->is_weighted)
         .add(table->feature_names.size());
+    if (table->id_map) add_id_map(*table->id_map, digest);
     for (size_t f = 0; f < table->feature_names.size(); ++f) {
       digest.add(table->feature_names[f]).add(table->position_weight_count(f));
     }

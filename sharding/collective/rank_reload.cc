@@ -2,53 +2,76 @@
 
 #include <algorithm>
 #include <cstring>
+#include <initializer_list>
 #include <string>
+#include <utility>
 
 #include "shardwright/comm/round.h"
 #include "shardwright/comm/together.h"
 #include "shardwright/core/error.h"
 #include "shardwright/sharding/collective/load_rank.h"
+#include "shardwright/sharding/store/resizing.h"
 
 namespace shardwright {
 namespace {
 
-// A request as it travels: int64 numbers for the plan, and then the checkpoint's path.
-std::string encode(const Version& placed, const ReloadRequest& request) {
-  std::vector<int64_t> numbers = {request.source != nullptr, placed.topology.row_alignment};
-  for (const TablePlacement& table : placed.placement) {
-    numbers.insert(numbers.end(),
-                   {static_cast<int64_t>(table.sharding_type), std::ssize(table.shards)});
-    for (const Shard& shard : table.shards) {
-      numbers.insert(numbers.end(), {shard.row_offset, shard.column_offset, shard.rows,
-                                     shard.columns, shard.rank});
+// A request as it travels. The plan is checked only once the tables' new sizes are known.
+std::string encode(const ReloadRequest& request) {
+  std::string bytes;
+  const auto add = [&](std::initializer_list<int64_t> numbers) {
+    bytes.append(reinterpret_cast<const char*>(numbers.begin()), numbers.size() * sizeof(int64_t));
+  };
+  const auto add_text = [&](std::string_view text) {
+    add({std::ssize(text)});
+    bytes += text;
+  };
+  add({request.source != nullptr, request.plan.has_value()});
+  add_text(request.checkpoint.native());
+  if (!request.plan) return bytes;
+  const ShardingPlan& plan = *request.plan;
+  add({plan.world_size, plan.row_alignment, std::ssize(plan.tables)});
+  for (const TableSharding& table : plan.tables) {
+    add_text(table.module_path);
+    add_text(table.table);
+    add({static_cast<int64_t>(table.sharding_type), std::ssize(table.ranks)});
+    for (const int rank : table.ranks) add({rank});
+    add({std::ssize(table.shards)});
+    for (const Block& shard : table.shards) {
+      add({shard.row_offset, shard.column_offset, shard.rows, shard.columns});
     }
   }
-  return std::string(reinterpret_cast<const char*>(numbers.data()),
-                     numbers.size() * sizeof(int64_t)) +
-         request.checkpoint.string();
+  return bytes;
 }
 
-ReloadRequest decode(std::string_view text, const LiveWeights& live) {
+ReloadRequest decode(std::string_view bytes) {
+  const auto take = [&](size_t count) {
+    if (bytes.size() < count) fail(ErrorKind::kInternal, "a reload's request is cut short");
+    return std::exchange(bytes, bytes.substr(count)).substr(0, count);
+  };
   const auto next = [&] {
     int64_t number = 0;
-    if (text.size() < sizeof(number)) fail(ErrorKind::kInternal, "a reload's request is cut short");
-    std::memcpy(&number, text.data(), sizeof(number));
-    text.remove_prefix(sizeof(number));
+    std::memcpy(&number, take(sizeof(number)).data(), sizeof(number));
     return number;
   };
   ReloadRequest request;
   if (next() != 0) request.source = &no_weights();
-  Topology topology = live.topology();
-  topology.row_alignment = next();
-  Placement placement(list_tables(live.model()).size());
-  for (TablePlacement& table : placement) {
+  const bool has_plan = next() != 0;
+  request.checkpoint = take(next());
+  if (!has_plan) return request;
+  ShardingPlan& plan = request.plan.emplace();
+  plan.world_size = static_cast<int>(next());
+  plan.row_alignment = next();
+  for (int64_t tables = next(); tables > 0; --tables) {
+    TableSharding& table = plan.tables.emplace_back();
+    table.module_path = take(next());
+    table.table = take(next());
     table.sharding_type = static_cast<ShardingType>(next());
+    for (int64_t ranks = next(); ranks > 0; --ranks)
+      table.ranks.push_back(static_cast<int>(next()));
     for (int64_t shards = next(); shards > 0; --shards) {
-      table.shards.push_back({{next(), next(), next(), next()}, static_cast<int>(next())});
+      table.shards.push_back({next(), next(), next(), next()});
     }
   }
-  request.plan = to_plan(live.model(), topology, placement);
-  request.checkpoint = text;
   return request;
 }
 
@@ -81,15 +104,12 @@ void RankReload::share_request(Round& round, const ReloadRequest* own) {
   round.exchange_headers(HeaderPayload{}, error_of([&] {
                            if (own == nullptr) return;
                            request_ = *own;
-                           if (!request_.plan) request_.plan = serving_->plan();
-                           LoadInputs inputs =
-                               live_.reload_inputs(*serving_, *request_.plan, no_weights());
-                           text = encode(place_version(inputs), request_);
+                           text = encode(request_);
                          }));
   const std::vector<std::string> texts = round.gather_text(text);
   round.exchange_headers(HeaderPayload{}, error_of([&] {
                            const auto leader = std::ranges::find_if_not(texts, &std::string::empty);
-                           const ReloadRequest first = decode(*leader, live_);
+                           const ReloadRequest first = decode(*leader);
                            if (own == nullptr) request_ = first;
                            std::optional<int>& source_rank = options_.group.source_rank;
                            const bool reader_has_no_request =
@@ -106,8 +126,24 @@ void RankReload::load() {
   together(*options_.group.communicator, "reload", [&](const GiveUpCheck& /*check*/) {
     if (options_.group.reads_weights()) source = request_.open(options_, live_.model());
   });
-  loaded_ = std::make_shared<const Version>(load_rank(
-      live_.reload_inputs(*serving_, *request_.plan, source ? *source : no_weights()), options_));
+  ShardingPlan plan = request_.plan.value_or(serving_->plan());
+  LoadInputs inputs = live_.reload_inputs(*serving_, plan, source ? *source : no_weights());
+
+  // All ranks take the first reader's sizes, and so make the same plan.
+  Communicator& communicator = *options_.group.communicator;
+  std::vector<int64_t> sizes(serving_->placement.size());
+  together(communicator, "reload", [&](const GiveUpCheck& /*check*/) {
+    if (source) sizes = count_embeddings(inputs.model, *source);
+  });
+  const std::span<char> text(reinterpret_cast<char*>(sizes.data()), sizes.size() * sizeof(int64_t));
+  const int reader = options_.group.source_rank.value_or(0);
+  const std::string own =
+      communicator.rank() == reader ? std::string(text.begin(), text.end()) : "";
+  Round(communicator, "reload").gather_text(own)[reader].copy(text.data(), text.size());
+  together(communicator, "reload", [&](const GiveUpCheck& /*check*/) {
+    plan = resize(inputs, sizes, request_.plan.has_value(), options_);
+  });
+  loaded_ = std::make_shared<const Version>(load_rank(std::move(inputs), options_));
 }
 
 RankReload::Progress RankReload::advance(Round& round) {

@@ -40,7 +40,7 @@ class RankReload {
   const LiveWeights& live_;
   const std::shared_ptr<const Version> serving_;
   RuntimeOptions options_;
-  ReloadRequest request_;  // With a plan.
+  ReloadRequest request_;
   const std::shared_ptr<SideChannel> channel_;
 
   std::shared_ptr<const Version> loaded_;  // This and the next are the thread's until it is done.

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <vector>
 
 #include "shardwright/comm/round.h"
+#include "shardwright/comm/together.h"
 #include "shardwright/quant/cuda/transfer.h"
+#include "shardwright/quant/id_index_builder.h"
 #include "shardwright/quant/row_codec.h"
 #include "shardwright/sharding/store/rank_buffers.h"
 
@@ -18,7 +21,7 @@ constexpr int64_t kChunkFloatBytes = int64_t{512} << 10;
 constexpr int64_t kStepBytes = int64_t{8} << 20;
 constexpr size_t kStepChunks = 64;
 
-enum class ChunkKind { kRows, kRemapping, kPositionWeights };
+enum class ChunkKind { kRows, kRemapping, kIdIndex, kPositionWeights };
 
 // A chunk's bytes for one shard.
 struct ShardPart {
@@ -36,6 +39,7 @@ struct Chunk {
   int64_t first = 0;  // For position weights, the feature.
   int64_t count = 0;
   std::vector<ShardPart> parts;
+  Tensor id_index;  // All of it, on the source.
 };
 
 ShardPart part_of(const Chunk& chunk, const TableConfig& config, const ResidentShard& part) {
@@ -51,6 +55,9 @@ ShardPart part_of(const Chunk& chunk, const TableConfig& config, const ResidentS
     const int64_t entry_bytes = element_bytes(remapping_type(config));
     to.shard_offset = part.layout.remapping_offset + chunk.first * entry_bytes;
     to.bytes = chunk.count * entry_bytes;
+  } else if (chunk.kind == ChunkKind::kIdIndex) {
+    to.shard_offset = part.layout.remapping_offset + chunk.first;
+    to.bytes = chunk.count;
   } else {
     constexpr int64_t kBytes = sizeof(float);
     to.shard_offset = part.layout.position_weights_offset;
@@ -66,7 +73,7 @@ class Scatter {
   Scatter(Communicator& communicator, int source, std::span<const TableReader> readers,
           const ResidentWeights& weights, const ResidentWeights::LoadOptions& options)
       : communicator_(communicator),
-        round_(communicator, "load"),
+        round_(std::in_place, communicator, "load"),
         source_(source),
         readers_(readers),
         tables_(weights.tables()),
@@ -83,12 +90,13 @@ class Scatter {
       if (tables_[t].has_remapping) {
         add_all(t, ChunkKind::kRemapping, config.num_embeddings, TableReader::kRemappingChunk);
       }
+      if (config.id_map) add_id_index(t);
       for (int64_t f = 0; f < std::ssize(config.max_feature_lengths); ++f) {
         add({t, ChunkKind::kPositionWeights, f, config.position_weight_count(f)});
       }
     }
     send_step();
-    round_.exchange_headers(HeaderPayload{}, failure_);
+    round_->exchange_headers(HeaderPayload{}, failure_);
   }
 
  private:
@@ -103,6 +111,26 @@ class Scatter {
   void add_all(size_t table, ChunkKind kind, int64_t total, int64_t each) {
     for (int64_t first = 0; first < total; first += each) {
       add({table, kind, first, std::min(each, total - first)});
+    }
+  }
+
+  // Building it may take longer than the timeout.
+  void add_id_index(size_t table) {
+    send_step();
+    Tensor index;
+    round_.reset();
+    together(communicator_, "load", [&](const GiveUpCheck& /*check*/) {
+      if (communicator_.rank() == source_) index = build_id_index(readers_[table]);
+    });
+    round_.emplace(communicator_, "load");
+    const int64_t bytes = id_index_bytes(*tables_[table].table.config);
+    for (int64_t first = 0; first < bytes; first += kChunkFloatBytes) {
+      add({table,
+           ChunkKind::kIdIndex,
+           first,
+           std::min(kChunkFloatBytes, bytes - first),
+           {},
+           index});
     }
   }
 
@@ -150,6 +178,8 @@ class Scatter {
     };
     if (chunk.kind == ChunkKind::kRemapping) {
       to_all(reader.read_remapping(chunk.first, chunk.count).view.data);
+    } else if (chunk.kind == ChunkKind::kIdIndex) {
+      to_all(chunk.id_index.view.at(chunk.first));
     } else {
       to_all(reader.read_position_weights(chunk.first).data());
     }
@@ -159,7 +189,7 @@ class Scatter {
     const int rank = communicator_.rank();
     const size_t ranks = message_bytes_.size();
     const bool is_source = rank == source_;
-    round_.exchange_headers(
+    round_->exchange_headers(
         HeaderPayload{}, error_of([&] {
           if (failure_) std::rethrow_exception(failure_);
           messages_.lay_out(ranks, [&](size_t r) {
@@ -173,7 +203,7 @@ class Scatter {
     for (size_t r = 0; r < ranks && is_source; ++r) send[r] = messages_[r];
     receive[source_] = messages_[rank];
     if (is_source) send[rank] = receive[rank] = {};
-    round_.exchange("weights", send, receive);
+    round_->exchange("weights", send, receive);
 
     failure_ = error_of([&] { unpack(); });
     step_.clear();
@@ -194,7 +224,7 @@ class Scatter {
   }
 
   Communicator& communicator_;
-  Round round_;
+  std::optional<Round> round_;
   const int source_;
   const std::span<const TableReader> readers_;
   const std::vector<ResidentTable>& tables_;

@@ -56,6 +56,7 @@ void CpuShardService::look_up(std::span<const Job> jobs) const {
                     .store = table.stores[job.key.set].get(),
                     .pooling = routing.pooling,
                     .uses_batch_weights = routing.has_weights,
+                    .counts_misses = job.counts_misses,
                     .position_weights = table.position_weights(job.key.feature),
                     .first_bag = begin,
                     .bags = end - begin,

@@ -82,6 +82,7 @@ class InPlaceLookups::Worker {
          .store = lookup.store,
          .pooling = lookup.pooling,
          .uses_batch_weights = lookup.uses_batch_weights,
+         .counts_misses = lookup.counts_misses,
          .position_weights = lookup.position_weights,
          .first_bag = first_bag,
          .bags = end - begin,
@@ -166,6 +167,7 @@ InPlaceLookups::InPlaceLookups(const LookupPlan& plan, const ResidentWeights& we
              .pooling = route.routing.pooling,
              .uses_batch_weights = route.routing.has_weights,
              .counts_bad_ids = &to == output.destinations.data() && set.column_offset == 0,
+             .counts_misses = &to == output.destinations.data() && set.counts_misses,
              .position_weights = table.position_weights(output.table_feature),
              .id_cost_ns = id_cost_ns(store.shape()),
              .row_cost_ns = row_cost_ns(set.columns * value_bytes)});

@@ -37,6 +37,7 @@ class InPlaceLookups {
     Pooling pooling = Pooling::kSum;
     bool uses_batch_weights = false;
     bool counts_bad_ids = false;  // False if another lookup reads the same ids for the same table.
+    bool counts_misses = false;
     std::span<const float> position_weights;
     double id_cost_ns = 0;
     double row_cost_ns = 0;

@@ -43,7 +43,7 @@ void LookupPipeline::prefetch(const IdMapper& mapper, const ShardStore& store,
                               const TensorView& ids) {
   for (int64_t first = 0; first < ids.rows(); first += kWindowRows) {
     const int64_t count = std::min<int64_t>(kWindowRows, ids.rows() - first);
-    store.prefetch(mapper.map(ids.slice_rows(first, count), mapped_ids_));
+    store.prefetch(mapper.map(ids.slice_rows(first, count), mapped_ids_, false));
   }
 }
 
@@ -139,8 +139,7 @@ int64_t LookupPipeline::add_single_rows(const BagLookup& lookup) {
   return bad_ids;
 }
 
-int64_t LookupPipeline::pool_long_bag(const BagLookup& lookup, const Cursor& cursor,
-                                      int64_t length) {
+int64_t LookupPipeline::pool_long_bag(BagLookup lookup, const Cursor& cursor, int64_t length) {
   int64_t bad_ids = 0;
   for (int64_t column = 0; column < lookup.store->shape().columns; column += PartialBag::kColumns) {
     PartialBag partial{};
@@ -158,6 +157,7 @@ int64_t LookupPipeline::pool_long_bag(const BagLookup& lookup, const Cursor& cur
       flush();
       run.partial = nullptr;
     }
+    lookup.counts_misses = false;
   }
   return bad_ids;
 }
@@ -204,7 +204,8 @@ int64_t LookupPipeline::open_run(const BagLookup& lookup, int64_t first_id, int 
                  reinterpret_cast<uintptr_t>(lookup.out) % kCacheLineBytes == 0 &&
                  lookup.out_stride_bytes % kCacheLineBytes == 0};
   const int64_t bad_ids =
-      store.find_rows(lookup.mapper->map(lookup.source->ids.slice_rows(first_id, ids), mapped_ids_),
+      store.find_rows(lookup.mapper->map(lookup.source->ids.slice_rows(first_id, ids), mapped_ids_,
+                                         lookup.counts_misses),
                       &rows_[first_row], weights_.data() + first_row);
   if (!store.is_resident()) loans_[loan_count_++] = {&store, first_row, ids};
   if (saturating_mul(table.rows, table.row_stride_bytes) > kLargeTableBytes) {

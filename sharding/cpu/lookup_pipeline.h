@@ -33,6 +33,7 @@ struct BagLookup {
   const ShardStore* store = nullptr;
   Pooling pooling = Pooling::kSum;
   bool uses_batch_weights = false;
+  bool counts_misses = false;
   std::span<const float> position_weights;  // If any, they cover the longest bag.
 
   int64_t first_bag = 0;
@@ -85,7 +86,7 @@ class LookupPipeline {
 
   // For a lookup whose every id is a row of the output. It needs no slots.
   int64_t add_single_rows(const BagLookup& lookup);
-  int64_t pool_long_bag(const BagLookup& lookup, const Cursor& cursor, int64_t length);
+  int64_t pool_long_bag(BagLookup lookup, const Cursor& cursor, int64_t length);
   // Turns the `ids` of the slots from `first_slot` on into a run.
   int64_t close_run(const BagLookup& lookup, const Cursor& start, int first_slot, int ids);
   // Adds a run without bags or weights, and the addresses of its rows. Returns its bad ids.

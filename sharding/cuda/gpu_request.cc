@@ -10,6 +10,10 @@ GpuRequest::GpuRequest(const LookupPlan& plan, const ResidentTasks& tasks, const
                        std::span<const MutableTensorView> matrices, cuda::Scratch& scratch)
     : tasks_(tasks), batch_(batch), bound_(batch.bound()), scratch_(scratch) {
   for (const OutputLookup& output : plan.outputs) {
+    if (output.config().id_map) {
+      maps_of_feature_.resize(plan.features.size());
+      map_ids(output);
+    }
     bool is_checked = false;
     for (const Destination& to : output.destinations) {
       add_destination(output, to.matrix,
@@ -59,7 +63,7 @@ void GpuRequest::add_destination(const OutputLookup& output, size_t matrix, Muta
         sums ? scratch_.matrix(ScalarType::kFloat32, out.rows(), out.columns()) : columns);
     if (by_sample) task.bag_of_row = batch_.bag_of_sample(output.feature);
     // A lookup that meets every bag once checks them on its way.
-    if (is_pooled && !by_sample && !std::exchange(is_checked, true)) {
+    if (is_pooled && !by_sample && !output.config().id_map && !std::exchange(is_checked, true)) {
       task.output = static_cast<int32_t>(output.output);
     }
     if (sums) parts_.push_back({.at_home = task.out});
@@ -101,6 +105,25 @@ MutableTensorView GpuRequest::expand_into(const OutputLookup& output, size_t mat
   return from;
 }
 
+// Once for all the output's shards on the home.
+void GpuRequest::map_ids(const OutputLookup& output) {
+  const auto first = std::ranges::find_if(output.routes, &ShardRoute::is_in_place);
+  if (first == output.routes.end()) return;
+  const size_t use = maps_of_feature_[output.feature]++;
+  if (use == mapped_.size()) mapped_.push_back(scratch_.array<int64_t>(batch_.id_count()));
+  const int64_t bags = bound_.range_of(output.feature).bags;
+  mappings_.add({.index = tasks_.id_index(first->key),
+                 .ids = batch_.ids(),
+                 .offsets = batch_.offsets_of(output.feature),
+                 .bags = bags,
+                 .rows = mapped_[use],
+                 .thread_count = static_cast<int64_t>(static_cast<double>(bags) *
+                                                      std::max(batch_.ids_per_bag(output), 1.0)),
+                 .counts_misses = std::ranges::any_of(output.routes, [](const ShardRoute& route) {
+                   return route.is_in_place && route.set().counts_misses;
+                 })});
+}
+
 cuda::LookupTask GpuRequest::lookup_in_place(const ShardRoute& route) const {
   const KeyRange& range = bound_.range_of(route.feature);
   cuda::LookupTask task = tasks_.at(route.key);
@@ -112,6 +135,10 @@ cuda::LookupTask GpuRequest::lookup_in_place(const ShardRoute& route) const {
     task.ids = batch_.ids();
     task.offsets = batch_.offsets_of(route.feature);
     task.bags = range.bags;
+  }
+  if (route.table->table.config->id_map) {
+    const int64_t* const rows = mapped_[maps_of_feature_[route.feature] - 1];
+    task.ids = cuda::Indices::of(rows + (route.routing.is_sequence() ? range.first_id : 0));
   }
   if (route.routing.has_weights) task.weights = batch_.weights();
   return task;

@@ -24,6 +24,8 @@ class GpuRequest {
   std::span<const cuda::CountTask> checks() const { return checks_; }
 
   void look_up_in_place(cuda::ReloadGuard guard) {
+    scratch_.stream().launch(
+        cuda::MapIdsKernel{mappings_.upload(scratch_), batch_.faults(), guard});
     lookups_.launch(scratch_, batch_.faults(), guard);
   }
   // Assembles the responses, and expands shared bags.
@@ -44,6 +46,7 @@ class GpuRequest {
                        bool& is_checked);
   MutableTensorView expand_into(const OutputLookup& output, size_t matrix,
                                 const MutableTensorView& out);
+  void map_ids(const OutputLookup& output);
   cuda::LookupTask lookup_in_place(const ShardRoute& route) const;
 
   const ResidentTasks& tasks_;
@@ -52,6 +55,10 @@ class GpuRequest {
   cuda::Scratch& scratch_;
 
   std::vector<cuda::CountTask> checks_;
+  cuda::TaskList<cuda::MapIdsTask> mappings_;
+  // Beside the batch's ids. Array n has the rows from each feature's nth table with an id map.
+  std::vector<int64_t*> mapped_;
+  std::vector<size_t> maps_of_feature_;  // So far.
   cuda::Lookups lookups_;
   cuda::TaskList<cuda::ExpandTask> expansions_;
   std::vector<Part> parts_;

@@ -231,7 +231,7 @@ void GpuRunner::refuse_deferred(const cuda::Faults& faults) const {
       "in an earlier batch, feature {}, bag {}: id {} is outside {}, whose ids are 0 to {}, or -1 "
       "for none ({} in all)",
       in_quotes(table.table.config->feature_names[output.feature]), faults.bag, faults.id,
-      table.table.label(), table.ids.id_count - 1,
+      table.table.label(), table.ids.last_id(),
       counted(static_cast<int64_t>(faults.bad_ids), "bad id"));
 }
 

@@ -26,17 +26,29 @@ void GpuShardService::check_offsets(std::span<const Job> jobs) const {
 }
 
 void GpuShardService::look_up(std::span<const Job> jobs) const {
+  cuda::Scratch scratch(*rank_.stream);
+  cuda::TaskList<cuda::MapIdsTask> mappings;
   cuda::Lookups lookups;
   for (const Job& job : jobs) {
     cuda::LookupTask task = rank_.tasks->at(job.key);
     task.ids = cuda::Indices::of(job.id_vector());
+    if (const IdIndex& index = rank_.tasks->id_index(job.key); index.header != nullptr) {
+      auto* const rows = scratch.array<int64_t>(job.ids);
+      mappings.add({.index = index,
+                    .ids = task.ids,
+                    .bags = job.ids,
+                    .rows = rows,
+                    .thread_count = job.ids,
+                    .counts_misses = job.counts_misses});
+      task.ids = cuda::Indices::of(rows);
+    }
     if (!job.routing.is_sequence()) task.offsets = job.offsets();
     if (job.routing.has_weights) task.weights = cuda::Floats::of(job.weight_vector());
     task.bags = task.rows = job.routing.response_rows(job.bags, job.ids);
     task.out = cuda::Matrix::of(job.response_matrix());
     lookups.add(task, static_cast<double>(job.ids) / static_cast<double>(task.bags));
   }
-  cuda::Scratch scratch(*rank_.stream);
+  rank_.stream->launch(cuda::MapIdsKernel{mappings.upload(scratch)});
   lookups.launch(scratch);
 }
 

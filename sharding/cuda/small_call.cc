@@ -13,7 +13,7 @@ SmallCalls::SmallCalls(const LookupPlan& plan, const GpuRank& home)
   std::vector<Lookup> lookups;
   int64_t most_blocks = 0;
   for (const OutputLookup& output : plan.outputs) {
-    if (output.routing().combine != Combine::kPlace) return;
+    if (output.routing().combine != Combine::kPlace || output.config().id_map) return;
     auto unchecked = static_cast<int32_t>(output.output);
     for (const Destination& to : output.destinations) {
       for (const ShardRoute& route : output.routes) {

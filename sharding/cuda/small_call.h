@@ -1,5 +1,6 @@
 // Runs a small call as one launch, with no memory of its own. That takes pooled outputs, whose
-// shards all lie on the home and write their own columns, and a batch without inverse indices.
+// shards all lie on the home and write their own columns, no id maps, and a batch without inverse
+// indices.
 
 #pragma once
 

@@ -136,8 +136,8 @@ void BoundBatch::refuse_bad_id() const {
   for (const OutputLookup& output : plan_->outputs) {
     const KeyRange& range = range_of(output.feature);
     const TableShards& table = *output.table;
-    const int64_t id_count = table.ids.id_count;
-    const bool lacks_map = table.table.config->num_embeddings != id_count;
+    const bool lacks_map =
+        table.ids.ids_are_rows && table.table.config->num_embeddings != table.ids.id_count;
     int64_t i = range.first_id;
     for (int64_t bag = 0; bag < range.bags; ++bag) {
       for (const int64_t end = i + lengths[range.first_bag + bag]; i < end; ++i) {
@@ -145,7 +145,7 @@ void BoundBatch::refuse_bad_id() const {
         if (!table.ids.is_bad(id)) continue;
         refuse("feature {}, {}: id {} is outside {}, whose ids are 0 to {}, or -1 for none{}",
                in_quotes(plan_->features[output.feature]), name_bag(output.feature, bag), id,
-               table.table.label(), id_count - 1,
+               table.table.label(), table.ids.last_id(),
                lacks_map ? " (it is pruned, and its checkpoint has no index_remapping)" : "");
       }
     }

@@ -69,7 +69,8 @@ void ShardService::add_jobs(const ShardRequest& request, std::vector<Job>& jobs)
                     &request,
                     routing,
                     request.arrays.data() + arrays_at,
-                    request.response.data() + response_at});
+                    request.response.data() + response_at,
+                    map_.tables[lookup.key.table].sets[lookup.key.set].counts_misses});
     arrays_at = arrays_end;
   }
   require(arrays_at == array_bytes && response_end == response_bytes);

@@ -38,6 +38,7 @@ class ShardService {
     ShardRouting routing;
     const std::byte* arrays = nullptr;
     std::byte* response = nullptr;
+    bool counts_misses = false;
 
     bool has_unchecked_offsets() const {
       return !request->is_from_this_process && !routing.is_sequence();

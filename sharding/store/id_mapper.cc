@@ -1,5 +1,8 @@
 #include "shardwright/sharding/store/id_mapper.h"
 
+#include <algorithm>
+#include <array>
+#include <atomic>
 #include <vector>
 
 #include "shardwright/core/id_space.h"
@@ -8,9 +11,16 @@
 namespace shardwright {
 namespace {
 
+constexpr int64_t kBadRow = -2;
+
+TensorView first_rows(std::span<const int64_t> buffer, int64_t count) {
+  return view_of(buffer.first(count));
+}
+
 class IdentityMapper final : public IdMapper {
  public:
-  TensorView map(const TensorView& ids, std::span<int64_t> /*buffer*/) const override {
+  TensorView map(const TensorView& ids, std::span<int64_t> /*buffer*/,
+                 bool /*counts_misses*/) const override {
     return ids;
   }
 };
@@ -18,9 +28,10 @@ class IdentityMapper final : public IdMapper {
 class PruningMapper final : public IdMapper {
  public:
   PruningMapper(const TensorView& remapping, cuda::Stream* stream)
-      : remapping_(remapping), space_{IdMapKind::kPruning, remapping.rows()}, stream_(stream) {}
+      : remapping_(remapping), space_{false, remapping.rows()}, stream_(stream) {}
 
-  TensorView map(const TensorView& ids, std::span<int64_t> buffer) const override {
+  TensorView map(const TensorView& ids, std::span<int64_t> buffer,
+                 bool /*counts_misses*/) const override {
     const Tensor fetched = stream_ == nullptr ? Tensor() : fetch_entries(ids);
     for (int64_t i = 0; i < ids.rows(); ++i) {
       const int64_t id = index_at(ids, i);
@@ -30,12 +41,10 @@ class PruningMapper final : public IdMapper {
         buffer[i] = stream_ == nullptr ? index_at(remapping_, id) : index_at(fetched.view, i);
       }
     }
-    return TensorView::vector(std::as_bytes(buffer).data(), ScalarType::kInt64, ids.rows());
+    return first_rows(buffer, ids.rows());
   }
 
  private:
-  static constexpr int64_t kBadRow = -2;
-
   Tensor fetch_entries(const TensorView& ids) const {
     std::vector<int64_t> entries(ids.rows());
     for (int64_t i = 0; i < ids.rows(); ++i) {
@@ -59,7 +68,63 @@ class PruningMapper final : public IdMapper {
   cuda::Stream* const stream_;
 };
 
+class RawIdMapper final : public IdMapper {
+ public:
+  explicit RawIdMapper(const IdIndex& index) : index_(index) {}
+
+  TensorView map(const TensorView& ids, std::span<int64_t> buffer,
+                 bool counts_misses) const override {
+    const int64_t count = ids.rows();
+    if (index_.header->kind == IdMapKind::kModulo) {
+      for (int64_t i = 0; i < count; ++i)
+        buffer[i] = floor_mod(index_at(ids, i), index_.header->rows);
+      return first_rows(buffer, count);
+    }
+    uint64_t misses = 0;
+    for (int64_t first = 0; first < count; first += kIdsAtOnce) {
+      misses +=
+          map_some(ids.slice_rows(first, std::min(kIdsAtOnce, count - first)), &buffer[first]);
+    }
+    if (counts_misses && misses > 0) {
+      std::atomic_ref(index_.header->misses).fetch_add(misses, std::memory_order_relaxed);
+    }
+    return first_rows(buffer, count);
+  }
+
+ private:
+  // Their buckets are all asked for before any is read, so that the cache misses overlap.
+  static constexpr int64_t kIdsAtOnce = 128;
+
+  // Returns the misses.
+  int64_t map_some(const TensorView given, int64_t* rows) const {
+    const IdIndex index = index_;
+    std::array<int64_t, kIdsAtOnce> ids;
+    for (int64_t i = 0; i < given.rows(); ++i) {
+      ids[i] = index_at(given, i);
+      rows[i] = index.first_bucket_of(ids[i]);
+    }
+    for (int64_t i = 0; i < given.rows(); ++i) __builtin_prefetch(index.buckets + rows[i], 0, 2);
+    int64_t misses = 0;
+    for (int64_t i = 0; i < given.rows(); ++i) {
+      if ((rows[i] = index.find(ids[i], rows[i])) >= 0) continue;
+      if (index.takes(ids[i])) {
+        rows[i] = index.row_of_miss(ids[i]);
+        ++misses;
+      } else if (ids[i] != kPrunedId) {
+        rows[i] = kBadRow;
+      }
+    }
+    return misses;
+  }
+
+  const IdIndex index_;
+};
+
 }  // namespace
+
+std::unique_ptr<IdMapper> make_raw_id_mapper(const IdIndex& index) {
+  return std::make_unique<RawIdMapper>(index);
+}
 
 std::unique_ptr<IdMapper> make_identity_mapper() { return std::make_unique<IdentityMapper>(); }
 

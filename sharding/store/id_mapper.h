@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 
+#include "shardwright/core/id_index.h"
 #include "shardwright/core/tensor_view.h"
 
 namespace shardwright {
@@ -21,7 +22,8 @@ class IdMapper {
 
   // Takes a window of int32 or int64 ids on the host, and a buffer as long. Returns a view of one
   // of the two. An id without a row gives kPrunedId, and a bad id another number outside the table.
-  virtual TensorView map(const TensorView& ids, std::span<int64_t> buffer) const = 0;
+  virtual TensorView map(const TensorView& ids, std::span<int64_t> buffer,
+                         bool counts_misses) const = 0;
 };
 
 std::unique_ptr<IdMapper> make_identity_mapper();
@@ -29,5 +31,8 @@ std::unique_ptr<IdMapper> make_identity_mapper();
 // `remapping` has a row, or kPrunedId, for each id. If it lies on a GPU, it is read on `stream`.
 // That is for updates; a lookup's kernels read the remapping themselves.
 std::unique_ptr<IdMapper> make_pruning_mapper(const TensorView& remapping, cuda::Stream* stream);
+
+// `index` is on the host. Misses are counted in its header.
+std::unique_ptr<IdMapper> make_raw_id_mapper(const IdIndex& index);
 
 }  // namespace shardwright

@@ -1,5 +1,6 @@
 #include "shardwright/sharding/store/live_weights.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "shardwright/sharding/store/gpu_ranks.h"
@@ -8,10 +9,16 @@
 namespace shardwright {
 
 LiveWeights::LiveWeights(Version first, int64_t stated_row_alignment)
-    : model_(first.weights->model()),
-      topology_(first.topology),
+    : topology_(first.topology),
       stated_row_alignment_(stated_row_alignment),
-      version_(std::make_shared<const Version>(std::move(first))) {}
+      version_(std::make_shared<const Version>(std::move(first))),
+      models_{version_->weights->model()},
+      earlier_misses_(version_->weights->tables().size()) {}
+
+const Model& LiveWeights::model() const {
+  const std::lock_guard lock(version_mutex_);
+  return models_.back();
+}
 
 std::shared_ptr<const Version> LiveWeights::current() const {
   const std::lock_guard lock(version_mutex_);
@@ -20,7 +27,7 @@ std::shared_ptr<const Version> LiveWeights::current() const {
 
 LoadInputs LiveWeights::reload_inputs(const Version& serving, const ShardingPlan& plan,
                                       const WeightSource& source) const {
-  LoadInputs inputs{model_, topology_, plan, source, &serving};
+  LoadInputs inputs{serving.weights->model(), topology_, plan, source, &serving};
   inputs.topology.row_alignment = stated_row_alignment_;
   return inputs;
 }
@@ -31,19 +38,27 @@ void LiveWeights::add_user(const std::shared_ptr<VersionUser>& user) {
   users_.push_back(user);
 }
 
-ChangeReport LiveWeights::write(std::span<const StagedRows> updates, Clock::time_point paused) {
+ChangeReport LiveWeights::write(const StagedRows& updates, Clock::time_point paused) {
   const PhaseFairMutex::WriteLock writing(*weights_mutex_);
   ++current()->id.updates;
-  for (const StagedRows& rows : updates) rows.write();
+  updates.write();
   return count_change(&ServingStats::updates, paused);
 }
 
 ChangeReport LiveWeights::replace(std::shared_ptr<const Version> next, Clock::time_point paused) {
+  std::list<Model> resized;  // All that allocates comes first.
+  if (next->weights->model() != model()) resized.push_back(next->weights->model());
+  std::vector<int64_t> misses(earlier_misses_.size());
+
   const PhaseFairMutex::WriteLock writing(*weights_mutex_);
+  std::ranges::transform(current()->weights->tables(), misses.begin(),
+                         &ResidentTable::count_misses);
   if (GpuRanks* gpus = next->weights->gpus()) gpus->take_over_from(*current()->weights->gpus());
   {
     const std::lock_guard lock(version_mutex_);
     version_.swap(next);
+    models_.splice(models_.end(), resized);
+    std::ranges::transform(earlier_misses_, misses, earlier_misses_.begin(), std::plus());
   }
   const std::lock_guard lock(users_mutex_);
   for (const std::weak_ptr<VersionUser>& user : users_) {
@@ -67,8 +82,10 @@ void LiveWeights::add_to(ServingStats& stats) const {
   stats.updates = changes_.updates;
   stats.reloads = changes_.reloads;
   stats.pauses = changes_.pauses;
+  for (size_t t = 0; t < stats.tables.size(); ++t) stats.tables[t].missed_ids = earlier_misses_[t];
   lock.unlock();
   for (size_t t = 0; t < stats.tables.size(); ++t) {
+    stats.tables[t].missed_ids += version->weights->tables()[t].count_misses();
     if (version->weights->tables()[t].shares_rows) continue;
     for (const ResidentShard& part : version->weights->tables()[t].shards) {
       if (part.memory != nullptr) stats.tables[t].bytes += part.layout.total_bytes;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <chrono>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -35,8 +36,8 @@ class LiveWeights {
   // `stated_row_alignment` is the topology's, before the first plan widened it.
   LiveWeights(Version first, int64_t stated_row_alignment);
 
-  // These two outlast every version.
-  const Model& model() const { return model_; }
+  // These two outlast every version. The model is that of the current one.
+  const Model& model() const;
   const Topology& topology() const { return topology_; }
 
   std::shared_ptr<const Version> current() const;
@@ -51,7 +52,7 @@ class LiveWeights {
 
   // Both take the write lock. A group has held requests back since `paused` already. The caller of
   // replace() should still hold the old version, so that it is not freed during the pause.
-  ChangeReport write(std::span<const StagedRows> updates, Clock::time_point paused = Clock::now());
+  ChangeReport write(const StagedRows& updates, Clock::time_point paused = Clock::now());
   ChangeReport replace(std::shared_ptr<const Version> next,
                        Clock::time_point paused = Clock::now());
 
@@ -63,7 +64,6 @@ class LiveWeights {
   // `kind` is ServingStats::updates or reloads.
   ChangeReport count_change(int64_t ServingStats::* kind, Clock::time_point paused);
 
-  const Model model_;
   const Topology topology_;
   const int64_t stated_row_alignment_;
   const std::shared_ptr<PhaseFairMutex> weights_mutex_ =
@@ -72,7 +72,10 @@ class LiveWeights {
 
   mutable ForkSafeMutex version_mutex_;
   std::shared_ptr<const Version> version_;
-  ServingStats changes_;  // Guarded by version_mutex_ too.
+  // The next three are guarded by version_mutex_ too.
+  std::list<Model> models_;  // Each that has served, the current one last.
+  ServingStats changes_;
+  std::vector<int64_t> earlier_misses_;  // By table, in versions that have been replaced.
   ForkSafeMutex users_mutex_;
   std::vector<std::weak_ptr<VersionUser>> users_;
 };

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <mutex>
+#include <utility>
 
 #include "shardwright/core/error.h"
 #include "shardwright/quant/checkpoint_names.h"
 #include "shardwright/quant/cuda/transfer.h"
+#include "shardwright/quant/id_index_builder.h"
 #include "shardwright/quant/row_codec.h"
 
 namespace shardwright {
@@ -42,6 +45,7 @@ class ResidentSource final : public WeightSource {
       entries_[prefix + kWeightSuffix] = {{ScalarType::kUInt8, {config.rows(), width}}, &table};
       const ResidentShard& any = table.shards.front();
       if (table.has_remapping) add_vector(prefix + kRemappingSuffix, any.remapping(config));
+      if (config.id_map) add_id_map(table);
       for (size_t f = 0; f < config.max_feature_lengths.size(); ++f) {
         if (config.position_weight_count(f) == 0) continue;
         add_vector(position_weight_names(*table.table.module, config.feature_names[f]).front(),
@@ -73,7 +77,17 @@ class ResidentSource final : public WeightSource {
           "the model's rows were updated while its weights were being read; hold updates back, "
           "and read them again");
     }
-    if (entry.table != nullptr) {
+    if (entry.id_map_tensor) {
+      const std::lock_guard lock(id_map_mutex_);
+      if (std::exchange(id_map_table_, nullptr) != entry.table) {
+        const TableConfig& config = *entry.table->table.config;
+        id_map_ =
+            id_map_tensors(config, IdIndex::at(entry.table->id_index_on_host().view.data, config));
+      }
+      id_map_table_ = entry.table;
+      std::ranges::copy(
+          std::as_bytes(std::span(id_map_[*entry.id_map_tensor]).subspan(begin, count)), out);
+    } else if (entry.table != nullptr) {
       gather_rows(*entry.table, begin,
                   MutableTensorView::matrix(out, ScalarType::kUInt8, count, entry.info.shape[1]));
     } else {
@@ -87,7 +101,25 @@ class ResidentSource final : public WeightSource {
     TensorInfo info;
     const ResidentTable* table = nullptr;  // For a table's rows. Otherwise:
     TensorView vector;
+    std::optional<size_t> id_map_tensor;  // Of `table`, in place of its rows.
   };
+
+  void add_id_map(const ResidentTable& table) {
+    const TableConfig& config = *table.table.config;
+    std::vector<std::vector<int64_t>> shapes = {
+        {config.rows()}, {config.rows()}, {kMostSortedSegments + 1}};
+    if (config.id_map->kind == IdMapKind::kHashed) shapes = {{config.rows(), 1}, {1, 1}};
+    if (config.id_map->kind == IdMapKind::kKeys) {
+      const Tensor index = table.id_index_on_host();
+      shapes = {
+          {IdIndex::at(index.view.data, config).header->first_free_row - config.id_map->first_row,
+           1}};
+    }
+    const std::vector<std::string> names = id_map_tensor_names(table.table);
+    for (size_t i = 0; i < names.size(); ++i) {
+      entries_[names[i]] = {{ScalarType::kInt64, shapes[i]}, &table, {}, i};
+    }
+  }
 
   void add_vector(const std::string& name, const TensorView& view) {
     entries_[name] = {{view.type, {view.rows()}}, nullptr, view};
@@ -97,6 +129,11 @@ class ResidentSource final : public WeightSource {
   const std::shared_ptr<PhaseFairMutex> weights_mutex_;
   const int64_t row_updates_;
   std::map<std::string, Entry> entries_;
+
+  // The tensors of the id map that was read last.
+  mutable std::mutex id_map_mutex_;
+  mutable const ResidentTable* id_map_table_ = nullptr;
+  mutable std::vector<std::vector<int64_t>> id_map_;
 };
 
 }  // namespace

@@ -15,8 +15,9 @@ cuda::LookupTask task_of(const ResidentWeights& weights, const ShardKey& key) {
       .shard = {.data = part.memory,
                 .first_row = part.shard.row_offset,
                 .rows = part.shard.rows,
-                .id_count = table.ids.id_count,
-                .remapping = table.ids.ids_are_rows() ? nullptr : part.remapping(config).data,
+                .id_count = config.id_map ? config.rows() : table.ids.id_count,
+                .remapping = weights.tables()[key.table].has_remapping ? part.remapping(config).data
+                                                                       : nullptr,
                 .stride_bytes = static_cast<uint32_t>(part.layout.row_stride_bytes),
                 .columns = static_cast<int32_t>(part.shard.columns),
                 .type = config.type(),
@@ -39,6 +40,10 @@ ResidentTasks::ResidentTasks(const ResidentWeights& weights, int rank, cuda::Str
       if (tables[t].sets[set].rank != rank) continue;
       for (int32_t f = 0; f < std::ssize(tables[t].table.config->feature_names); ++f) {
         tasks_.push_back(task_of(weights, {t, f, set}));
+        const TableConfig& config = *tables[t].table.config;
+        const ResidentShard& part = weights.tables()[t].shards[tables[t].sets[set].first_shard];
+        id_indices_.push_back(config.id_map ? IdIndex::at(part.id_index(config).data, config)
+                                            : IdIndex{});
       }
     }
   }

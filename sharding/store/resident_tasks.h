@@ -20,6 +20,8 @@ class ResidentTasks {
 
   // The key names a shard of this rank. Its task lacks only its bags and its output.
   const cuda::LookupTask& at(const ShardKey& key) const { return tasks_[index_of(key)]; }
+  // Of that shard. If it has a header, the task takes the rows that it gives, and not ids.
+  const IdIndex& id_index(const ShardKey& key) const { return id_indices_[index_of(key)]; }
   int32_t index_of(const ShardKey& key) const {
     return first_tasks_[key.table][key.set] + key.feature;
   }
@@ -29,6 +31,7 @@ class ResidentTasks {
 
  private:
   std::vector<cuda::LookupTask> tasks_;
+  std::vector<IdIndex> id_indices_;
   std::vector<std::vector<int32_t>> first_tasks_;  // By table and set.
   Memory memory_;
 };

@@ -1,12 +1,14 @@
 #include "shardwright/sharding/store/resident_weights.h"
 
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 
 #include "shardwright/core/error.h"
 #include "shardwright/core/ties.h"
 #include "shardwright/quant/cpu/pool_rows.h"
 #include "shardwright/quant/cuda/transfer.h"
+#include "shardwright/quant/id_index_builder.h"
 #include "shardwright/quant/row_codec.h"
 #include "shardwright/quant/table_chunks.h"
 #include "shardwright/sharding/store/arena_store.h"
@@ -59,6 +61,15 @@ void load_side_data(const TableReader& reader, const ResidentTable& table) {
       cuda::copy_anywhere(map.view, part.remapping(config).slice_rows(id, count));
     }
   }
+  if (config.id_map) {
+    const bool is_in_place = held.front().device.type == DeviceType::kCpu;
+    const Tensor index =
+        is_in_place ? Tensor{held.front().id_index(config)} : build_id_index(reader);
+    if (is_in_place) build_id_index(reader, IdIndex::at(index.view.data, config));
+    for (const ResidentShard& part : std::span(held).subspan(is_in_place ? 1 : 0)) {
+      cuda::copy_anywhere(index.view, part.id_index(config));
+    }
+  }
   for (size_t f = 0; f < config.max_feature_lengths.size(); ++f) {
     const std::vector<float> weights = reader.read_position_weights(f);
     for (const ResidentShard& part : held) {
@@ -88,6 +99,10 @@ MutableTensorView ResidentShard::remapping(const TableConfig& table) const {
   return vector_at(layout.remapping_offset, remapping_type(table), table.num_embeddings);
 }
 
+MutableTensorView ResidentShard::id_index(const TableConfig& table) const {
+  return vector_at(layout.remapping_offset, ScalarType::kUInt8, id_index_bytes(table));
+}
+
 MutableTensorView ResidentShard::position_weight_vector(const TableConfig& table,
                                                         size_t feature) const {
   const std::span<float> weights = position_weights(table, feature);
@@ -102,8 +117,41 @@ std::span<float> ResidentShard::position_weights(const TableConfig& table, size_
 }
 
 std::span<const float> ResidentTable::position_weights(size_t feature) const {
+  const ResidentShard* const held = first_held();
+  return held == nullptr ? std::span<float>() : held->position_weights(*table.config, feature);
+}
+
+const ResidentShard* ResidentTable::first_held() const {
   const auto held = std::ranges::find_if(shards, [](const ResidentShard& s) { return s.memory; });
-  return held == shards.end() ? std::span<float>() : held->position_weights(*table.config, feature);
+  return held == shards.end() ? nullptr : &*held;
+}
+
+Tensor ResidentTable::id_index_on_host() const {
+  const MutableTensorView own = first_held()->id_index(*table.config);
+  if (own.device.type == DeviceType::kCpu) return {own};
+  Tensor copy = Tensor::vector(own.type, own.rows());
+  cuda::copy_anywhere(own, copy.view);
+  return copy;
+}
+
+int64_t ResidentTable::count_misses() const {
+  int64_t total = 0;
+  for (const ResidentShard& part :
+       table.config->id_map ? shards : std::span<const ResidentShard>()) {
+    if (part.memory == nullptr) continue;
+    const MutableTensorView counter =
+        part.vector_at(part.layout.remapping_offset + int64_t{offsetof(IdIndexHeader, misses)},
+                       ScalarType::kInt64, 1);
+    uint64_t misses = 0;
+    if (part.device.type == DeviceType::kCpu) {
+      misses = std::atomic_ref(*counter.as<uint64_t>()).load(std::memory_order_relaxed);
+    } else {
+      cuda::copy_anywhere(counter, MutableTensorView::vector(reinterpret_cast<std::byte*>(&misses),
+                                                             counter.type, 1));
+    }
+    total += static_cast<int64_t>(misses);
+  }
+  return total;
 }
 
 ResidentWeights::ResidentWeights(Model model, const Topology& topology, const Placement& placement,
@@ -198,8 +246,12 @@ void ResidentWeights::add_stores(const TableShards& layout, ResidentTable& table
     cuda::Stream* const stream = gpus_ ? gpus_->at(first.shard.rank).stream.get() : nullptr;
     table.stores[set] = make_arena_store(std::move(columns), stream);
     if (table.mapper) continue;
-    table.mapper = table.has_remapping ? make_pruning_mapper(first.remapping(config), stream)
-                                       : make_identity_mapper();
+    if (!config.id_map) {
+      table.mapper = table.has_remapping ? make_pruning_mapper(first.remapping(config), stream)
+                                         : make_identity_mapper();
+    } else if (stream == nullptr) {
+      table.mapper = make_raw_id_mapper(IdIndex::at(first.id_index(config).data, config));
+    }
   }
 }
 

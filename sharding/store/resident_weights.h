@@ -35,6 +35,7 @@ struct ResidentShard {
   // uint8 stored rows, by the table's own row numbers.
   MutableTensorView rows(int64_t begin, int64_t count) const;
   MutableTensorView remapping(const TableConfig& table) const;
+  MutableTensorView id_index(const TableConfig& table) const;  // Its bytes.
   std::span<float> position_weights(const TableConfig& table, size_t feature) const;
   MutableTensorView position_weight_vector(const TableConfig& table, size_t feature) const;
   MutableTensorView vector_at(int64_t offset_bytes, ScalarType type, int64_t size) const;
@@ -48,13 +49,20 @@ struct ResidentTable {
   std::vector<ResidentShard> shards;  // Beside TableShards::shards.
   // Beside TableShards::sets, and null for a set that another process holds.
   std::vector<std::unique_ptr<ShardStore>> stores;
-  std::unique_ptr<IdMapper> mapper;  // Null if this process holds no shard of the table.
+  std::unique_ptr<IdMapper>
+      mapper;  // Null if this process holds no shard of the table, or its id map lies on a GPU.
 
   // Empty if the feature has none, or this process holds no shard of the table.
   std::span<const float> position_weights(size_t feature) const;
+  // Null if this process holds none.
+  const ResidentShard* first_held() const;
+  // The bytes of that shard's index, or a copy of them if it lies on a GPU.
+  Tensor id_index_on_host() const;
+  // The ids that its shards here have not found in their id map.
+  int64_t count_misses() const;
 };
 
-// Once it is built, only the bytes of its rows change, and only by row_update.h.
+// Once it is built, only its rows and the ids of keys maps change, and only by row_update.h.
 class ResidentWeights {
  public:
   struct LoadOptions {

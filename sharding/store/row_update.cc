@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <iterator>
 #include <span>
 #include <string>
 
@@ -96,9 +97,9 @@ RowUpdate quantize_update(const Model& model, std::string_view table_name, const
 void check_ids(const ResidentWeights& weights, const RowUpdate& update) {
   const TableShards& table = weights.map()->tables.at(update.table);
   for (const int64_t id : update.ids) {
-    if (table.ids.contains(id)) continue;
+    if (table.ids.contains(id) || table.ids.id_count == IdSpace::kAllIds) continue;
     refuse("{}: id {} cannot be updated, because its ids are 0 to {}", table.table.label(), id,
-           table.ids.id_count - 1);
+           table.ids.last_id());
   }
 }
 
@@ -113,21 +114,39 @@ std::vector<size_t> tables_written(const ResidentWeights& weights, size_t table)
   return written;
 }
 
-StagedRows::StagedRows(const ResidentWeights& weights, const RowUpdate& update)
-    : weights_(&weights) {
-  check_ids(weights, update);
-  for (const size_t table : tables_written(weights, update.table)) stage(table, update);
+int64_t StagedRows::add(const RowUpdate& update) {
+  check_ids(*weights_, update);
+  int64_t pruned_ids = 0;
+  for (const size_t table : tables_written(*weights_, update.table))
+    pruned_ids += stage(table, update);
+  return pruned_ids;
 }
 
-void StagedRows::stage(size_t table, const RowUpdate& update) {
+void StagedRows::finish() {
+  for (const auto& [table, keys] : id_maps_) {
+    std::ranges::move(keys.prepare_writes(), std::back_inserter(writes_));
+  }
+  id_maps_.clear();
+}
+
+std::vector<int64_t> StagedRows::rows_of(size_t table, const RowUpdate& update) {
+  const ResidentTable& held = weights_->tables()[table];
+  if (held.table.config->id_map) {
+    return id_maps_.try_emplace(table, *weights_, held).first->second.rows_of(update.ids);
+  }
+  std::vector<int64_t> buffer(update.ids.size());
+  const TensorView rows = held.mapper->map(view_of(update.ids), buffer, false);
+  return {rows.as<int64_t>(), rows.as<int64_t>() + rows.rows()};
+}
+
+int64_t StagedRows::stage(size_t table, const RowUpdate& update) {
   const ResidentTable& held = weights_->tables()[table];
   const TableShards& layout = weights_->map()->tables[table];
   const TableConfig& config = *held.table.config;
-  if (!held.mapper || update.ids.empty()) return;
+  if (held.first_held() == nullptr || update.ids.empty()) return 0;
 
-  std::vector<int64_t> buffer(update.ids.size());
-  const TensorView rows = held.mapper->map(view_of(update.ids), buffer);
-  for (int64_t i = 0; i < rows.rows(); ++i) pruned_ids_ += index_at(rows, i) == kPrunedId ? 1 : 0;
+  const std::vector<int64_t> mapped = rows_of(table, update);
+  const TensorView rows = view_of(mapped);
   const std::vector<Target> targets = list_targets(rows);
   const TensorView whole = TensorView::matrix(update.rows.data(), ScalarType::kUInt8, rows.rows(),
                                               row_bytes(config.type(), config.embedding_dim));
@@ -151,6 +170,7 @@ void StagedRows::stage(size_t table, const RowUpdate& update) {
     }
     writes_.push_back(store->prepare_write(std::move(numbers), bytes));
   }
+  return std::ranges::count(mapped, kPrunedId);
 }
 
 void StagedRows::write() const {

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string_view>
 #include <vector>
 
+#include "shardwright/sharding/store/new_keys.h"
 #include "shardwright/sharding/store/resident_weights.h"
 
 namespace shardwright {
@@ -27,24 +29,27 @@ void check_ids(const ResidentWeights& weights, const RowUpdate& update);
 // The table and those tied to it, apart from any that share another's rows.
 std::vector<size_t> tables_written(const ResidentWeights& weights, size_t table);
 
-// An update cut to fit the shards that this process holds, each part on its shard's device.
+// Updates cut to fit the shards that this process holds, each part on its shard's device.
 class StagedRows {
  public:
   // `weights` must outlive it.
-  StagedRows(const ResidentWeights& weights, const RowUpdate& update);
+  explicit StagedRows(const ResidentWeights& weights) : weights_(&weights) {}
 
-  // 0 if this process holds no part of the table.
-  int64_t pruned_ids() const { return pruned_ids_; }
+  // Returns the ids that have no row, which is 0 if this process holds no part of the table.
+  int64_t add(const RowUpdate& update);
+  // Call it after the last add().
+  void finish();
 
   // No request may be running. It first waits for the work that earlier ones left on GPUs.
   void write() const;
 
  private:
-  void stage(size_t table, const RowUpdate& update);
+  int64_t stage(size_t table, const RowUpdate& update);
+  std::vector<int64_t> rows_of(size_t table, const RowUpdate& update);
 
   const ResidentWeights* weights_;
+  std::map<size_t, NewKeys> id_maps_;  // By table.
   std::vector<ShardStore::Write> writes_;
-  int64_t pruned_ids_ = 0;
 };
 
 }  // namespace shardwright

@@ -7,7 +7,8 @@ namespace shardwright {
 namespace {
 
 void require_room_for_both(const Model& model, const Version& old, const Version& next) {
-  const std::vector<Footprint> held = rank_footprints(model, old.topology, old.placement);
+  const std::vector<Footprint> held =
+      rank_footprints(old.weights->model(), old.topology, old.placement);
   const std::vector<Footprint> added = rank_footprints(model, next.topology, next.placement);
   for (int rank = 0; rank < next.topology.world_size; ++rank) {
     const int64_t capacity = next.topology.capacity_bytes(rank);

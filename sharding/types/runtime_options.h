@@ -11,6 +11,7 @@
 #include "shardwright/core/enum_names.h"
 #include "shardwright/core/executor.h"
 #include "shardwright/core/model.h"
+#include "shardwright/core/plan.h"
 #include "shardwright/core/progress.h"
 #include "shardwright/core/weight_source.h"
 #include "shardwright/sharding/types/gpu_call.h"
@@ -37,6 +38,8 @@ struct RuntimeOptions {
       open_checkpoint;
   // How long an update or a reload waits for snapshots to be dropped, before it fails.
   std::chrono::milliseconds pin_timeout = std::chrono::seconds(30);
+  // How reload() plans for tables that have outgrown their plan. shard_quant_model() fills it in.
+  std::function<ShardingPlan(const Model&, const Topology&)> find_plan;
 };
 
 }  // namespace shardwright

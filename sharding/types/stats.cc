@@ -63,6 +63,7 @@ ServingStats ServingStats::since(const ServingStats& earlier) const {
   for (size_t t = 0; t < tables.size(); ++t) {
     recent.tables[t].requests -= earlier.tables[t].requests;
     recent.tables[t].ids -= earlier.tables[t].ids;
+    recent.tables[t].missed_ids -= earlier.tables[t].missed_ids;
     recent.tables[t].skipped_ids -= earlier.tables[t].skipped_ids;
   }
   return recent;

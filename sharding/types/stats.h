@@ -35,6 +35,8 @@ struct TableStats {
   int64_t ids = 0;       // As they were given: with -1 and skipped ones, and a shared bag's once.
   int64_t skipped_ids = 0;
   int64_t bytes = 0;  // Of its shards in this process.
+  // Raw ids that its id map did not have. They are counted where the shards lie, whoever sent them.
+  int64_t missed_ids = 0;
 };
 
 // Counts are of this process's calls, through any handle, since the model was loaded.

@@ -1,5 +1,10 @@
 // Ranks that die, stop, or never come.
 
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
 #include <cstdlib>
 #include <functional>
 #include <thread>
@@ -53,6 +58,17 @@ TEST_P(Failure, ARankThatStopsIsNamed) {
     EXPECT_EQ(
         timely_outage([&] { me->barrier(); }),
         "barrier (round 1, header) failed on rank 1: rank 0 did not answer (the timeout is 1.5 s)");
+  });
+}
+
+TEST(Join, MakesAWriteToALostRankAnErrorAndNotASignal) {
+  run_ranks(Backend::kGloo, 2, [](TestRank& me) {
+    std::array<int, 2> ends{};
+    ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
+    close(ends[1]);
+    EXPECT_EQ(write(ends[0], "x", 1), -1);  // As Gloo does, without MSG_NOSIGNAL.
+    EXPECT_EQ(errno, EPIPE);
+    me.communicator->barrier();
   });
 }
 

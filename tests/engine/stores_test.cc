@@ -134,10 +134,11 @@ TEST_P(Store, GivesTheUnshardedAnswerBeforeAndAfterAnUpdate) {
       expect_unsharded(model, source, batch, look_up(version, draw_outputs(model, random), batch),
                        reordered);
       const FloatRows rows = draw_rows(model, 50, random);
-      const StagedRows staged(*version.weights,
-                              quantize_update(model, rows.name(), view_of(rows.ids), rows.rows()));
+      StagedRows staged(*version.weights);
+      EXPECT_EQ(staged.add(quantize_update(model, rows.name(), view_of(rows.ids), rows.rows())),
+                source.edit(rows));
+      staged.finish();
       staged.write();
-      EXPECT_EQ(staged.pruned_ids(), source.edit(rows));
     }
   }
 }

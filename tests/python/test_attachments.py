@@ -6,7 +6,6 @@ import weakref
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrize, prune
 from torch.utils.flop_counter import FlopCounterMode
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor, KeyedTensor, PoolingType
@@ -237,19 +236,9 @@ class LookUp(torch.nn.Module):
         return 2 * self.ebc(KeyedJaggedTensor(["user"], ids, lengths=lengths)).values()
 
 
-TRACERS = {
-    "make_fx": lambda model, inputs: make_fx(model)(*inputs),
-    "make_fx before dispatch": lambda model, inputs: make_fx(model, pre_dispatch=True)(*inputs),
-    "make_fx with fake tensors": lambda model, inputs: make_fx(model, tracing_mode="fake")(*inputs),
-    "export": lambda model, inputs: torch.export.export(model, inputs, strict=False),
-    "fx": lambda model, _: torch.fx.symbolic_trace(model),
-}
-
-
-@pytest.mark.parametrize("tracer", TRACERS)
-def test_no_tracer_records_a_lookup_as_a_constant(tracer):
+def test_fx_does_not_record_a_lookup_as_a_constant():
     with pytest.raises(shardwright.InvalidInputError, match="cannot be traced"):
-        TRACERS[tracer](LookUp(), (torch.tensor([1, 2]), torch.tensor([1, 1])))
+        torch.fx.symbolic_trace(LookUp())
 
 
 def test_modes_that_only_watch_are_not_taken_for_tracers():

@@ -11,6 +11,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 
 def blocks(page):
@@ -41,9 +42,11 @@ def empty_folder(root, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/torchrec.md", "docs/python.md", "docs/serving.md", "docs/checkpoints.md"]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("torchrec", "python", "serving", "checkpoints", "packages"))]
 )
 def test_examples(page, root, run, command, empty_folder):
+    if "shardwright.package(" in (root / page).read_text() and torch.__version__ < "2.13":
+        pytest.skip("packages need PyTorch 2.13")
     # The other pages go on from the model that this block builds.
     setup = blocks(root / "docs/torchrec.md")[0]
     assert setup[0] == "python"
@@ -72,7 +75,7 @@ def test_the_tutorial_on_generated_ratings(root, run, command, empty_folder):
     assert "equal the unsharded reference bit for bit" in verified
 
 
-def test_the_page_on_models_prints_what_it_shows(root, capsys):
-    (_, code), (_, shown) = blocks(root / "docs/models.md")
-    exec(code, {})
-    assert capsys.readouterr().out == shown
+@pytest.mark.parametrize("page", ["models", "raw_ids"])
+def test_a_page_prints_what_it_shows(page, root, run, command, empty_folder):
+    code, (_, shown), *rest = blocks(root / f"docs/{page}.md")
+    assert run_blocks([code, *rest], run, command)[0] == shown

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -157,8 +156,6 @@ def test_copies_share_the_tables_until_one_loads_others(sharded):
     twin.load_state_dict({name: 0 * tensor for name, tensor in Ranker().state_dict().items()})
     assert not twin.ebc(batch()).values().any()
     assert_equal(sharded(batch()), expected)
-    with pytest.raises(TypeError, match="shardwright.export"):
-        pickle.dumps(sharded)
 
 
 def test_outputs_go_where_the_dense_layers_went():

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import sys
 import time
 from datetime import timedelta
@@ -104,6 +105,20 @@ def fresh_weights_come_from_both_ranks_or_from_the_front_end():
         assert shardwright.stats(sharded).version == 2
 
 
+def dense_layers_load_at_the_start_and_are_not_changed_on_one_rank_alone():
+    newer = seeded(dlrm(), 1)
+    shardwright.export(newer, file := f"newer{RANK}")
+    sharded = shard(dlrm(), checkpoint=file, dense_layers="load")
+    with pytest.raises(shardwright.InvalidInputError, match="keep its old values on the other ranks"):
+        shardwright.reload(sharded, dlrm(), dense_layers="load")
+    shardwright.reload(sharded, file, dense_layers="load")  # They are the same.
+    dense = torch.rand(6, 4)
+    torch.testing.assert_close(sharded(dense, batch(RANK)), shardwright.shard_quant_model(newer)[0](dense, batch(RANK)))
+    shardwright.stop(sharded)
+    with pytest.raises(shardwright.InvalidInputError, match="without source_rank"):
+        shard(dlrm(), checkpoint=file, dense_layers="load", source_rank=0)
+
+
 def a_failure_on_one_rank_raises_on_both():
     with pytest.raises(shardwright.InvalidInputError, match=("rank 1: " if RANK == 0 else "") + ".*meta device"):
         shard(Ranker("meta" if RANK == 1 else "cpu"))
@@ -121,6 +136,8 @@ def whole_tables_are_refused():
         sharded.state_dict()
     with pytest.raises(shardwright.InvalidInputError, match="spread over processes"):
         sharded.load_state_dict(Ranker().state_dict())
+    with pytest.raises(shardwright.InvalidInputError, match="cannot be pickled"):
+        pickle.dumps(sharded)
     shardwright.stop(sharded)
 
 

@@ -9,10 +9,11 @@ cmake_policy(VERSION 3.18...3.25)
 
 function(_shardwright_add_core prefix)
   find_package(Threads REQUIRED)
-  set(libraries "${prefix}/lib/shardwright/libfmt.so.12" "${prefix}/lib/shardwright/libhwy.so.1" Threads::Threads)
+  set(libraries "${prefix}/lib/shardwright/libfmt.so.12" "${prefix}/lib/shardwright/libhwy.so.1" Threads::Threads
+    ${CMAKE_DL_LIBS})
 
   if(@HAS_CUDA@)  # For the CUDA runtime, which is in the library.
-    list(APPEND libraries ${CMAKE_DL_LIBS} rt)
+    list(APPEND libraries rt)
   endif()
 
   include(CheckCXXSourceCompiles)

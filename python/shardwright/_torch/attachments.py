@@ -9,6 +9,7 @@ import torch
 from shardwright._calls import warn
 from shardwright._errors import InvalidInputError
 from shardwright._torch.kinds import Base
+from shardwright._torch.pinned_calls import is_pinning_hook
 
 # The replacement shares these dicts, so that a handle still removes its hook.
 _HOOKS = (
@@ -25,7 +26,8 @@ _OPTIONAL_METHODS = ("get_extra_state", "set_extra_state")
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    """Of the user's."""
+    return not all(map(is_pinning_hook, [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]))
 
 
 def has_own_forward(module: torch.nn.Module, base: Any) -> bool:
@@ -39,8 +41,8 @@ def has_attachments(module: torch.nn.Module, base: Base) -> bool:
     return has_forward_hooks(module) or has_own_forward(module, base.type) or not held <= base.own_names
 
 
-def refuse_altered_table(table: Any, mode: str | None, label: str) -> None:
-    """`table` is a float collection's nn.EmbeddingBag with that mode, or without one its nn.Embedding."""
+def refuse_altered_table(table: Any, mode: str | None, label: str, is_plain: bool) -> None:
+    """`table` is an nn.EmbeddingBag with that mode, or without one an nn.Embedding. A plain one is in no collection."""
 
     def refuse(what: str, remedy: str) -> NoReturn:
         raise InvalidInputError(f"{label} {what}, which Shardwright does not apply; {remedy}")
@@ -54,7 +56,7 @@ def refuse_altered_table(table: Any, mode: str | None, label: str) -> None:
         refuse("computes its weight in a hook, as weight_norm and prune do", "fold it in with their remove function")
     if table.max_norm is not None:
         refuse(f"has max_norm={table.max_norm}", "renormalize its rows once with weight.renorm_, and unset max_norm")
-    if mode is None:  # There, padding_idx only changes gradients.
+    if mode is None or is_plain:  # padding_idx only changes gradients, or the sharded module applies it.
         return
     if table.mode != mode or not table.include_last_offset:
         refuse("has another mode or include_last_offset than its config gives it", "state the pooling in the config")
@@ -65,16 +67,24 @@ def refuse_altered_table(table: Any, mode: str | None, label: str) -> None:
         refuse(f"has padding_idx={index}", f"{remedy}, and unset padding_idx")
 
 
-def with_methods_of(old: torch.nn.Module, base: Any, sharded: type[Any]) -> type[Any]:
+def with_methods_of(old: type[Any], base: Any, sharded: type[Any]) -> type[Any]:
     """`sharded`, or a subclass of it that also has what the user's subclass of `base` adds."""
     members = {
         name: member
-        for parent in reversed(type(old).__mro__)
+        for parent in reversed(old.__mro__)
         if parent not in base.__mro__
         for name, member in vars(parent).items()
         if name in _OPTIONAL_METHODS or not (name.startswith("__") or hasattr(sharded, name) or hasattr(base, name))
     }
-    return type(sharded)(sharded.__name__, (sharded,), members) if members else sharded  # type: ignore[misc]
+    if not members:
+        return sharded
+    members.setdefault("_made_from", (old, base, sharded))
+    return type(sharded)(sharded.__name__, (sharded,), members)  # type: ignore[misc, no-any-return, unused-ignore]
+
+
+def new_with_methods_of(old: type[Any], base: Any, sharded: type[Any]) -> Any:
+    """Pickles name this function, since such a subclass has no name of its own."""
+    return object.__new__(with_methods_of(old, base, sharded))
 
 
 def carry_over(old: Any, new: Any, own_names: frozenset[str], sharded: type[Any], label: str) -> None:

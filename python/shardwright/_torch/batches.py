@@ -1,23 +1,54 @@
 """KeyedJaggedTensors as the engine's batches, which share their memory."""
 
-from collections.abc import Collection
+import tempfile
+from collections.abc import Collection, Mapping
 
 import torch
 from torch.utils.dlpack import to_dlpack
-from torchrec import KeyedJaggedTensor
 
 from shardwright import _native
 from shardwright._calls import entry_point, interruptibly
 from shardwright._config import Path, as_path
 from shardwright._errors import InvalidInputError
+from shardwright._torch.safetensors_files import open_safetensors, write_safetensors
+from shardwright._torch.torchrec_api import KeyedJaggedTensor
+
+BATCH_TENSORS = ("values", "lengths", "offsets", "weights", "stride_per_key", "inverse_indices")
 
 
 @entry_point
-def save_batch(features: KeyedJaggedTensor, path: Path) -> None:
-    """Writes a batch file, for `shardwright run --input`, `profile`, or `read_batch` in C++."""
+def save_batch(features: KeyedJaggedTensor | None, path: Path, dense: Mapping[str, torch.Tensor] | None = None) -> None:
+    """Writes a batch file, for `shardwright run --input`, `profile`, or `read_batch` in C++.
+
+    Args:
+        features: The ids. None for a package of a model that takes only tensors.
+        path: The file to write.
+        dense: For a package: the model's tensor arguments, by name.
+    """
+    path = as_path(path, "the file")
+    if features is None and dense:
+        return write_safetensors(path, dense)
+    if not isinstance(features, KeyedJaggedTensor):
+        raise InvalidInputError(f"the features are a {type(features).__name__}, but must be a KeyedJaggedTensor")
     batch = native_batch(features, with_weights=True)
     batch.measure()  # Refuses one whose parts disagree.
-    interruptibly(batch.write, as_path(path, "the file"))
+    if not dense:
+        return interruptibly(batch.write, path)
+    if clashes := dense.keys() & BATCH_TENSORS:
+        raise InvalidInputError(f"dense input {min(clashes)!r} has the name of a part of the features")
+    with tempfile.TemporaryDirectory() as scratch:
+        interruptibly(batch.write, f"{scratch}/ids")
+        ids = open_safetensors(f"{scratch}/ids")
+        write_safetensors(path, dense, ids)
+
+
+def share(tensor: torch.Tensor, on_gpu: bool) -> object:
+    """Unless the lookup is on a GPU, a tensor that lies on one is copied to the host."""
+    if tensor.is_cpu or (on_gpu and tensor.is_cuda):
+        return to_dlpack(tensor)
+    if tensor.is_meta:
+        raise InvalidInputError("the batch is on the meta device, so it has no ids")
+    return to_dlpack(tensor.cpu())
 
 
 def native_batch(
@@ -27,19 +58,10 @@ def native_batch(
     needed_keys: Collection[str] | None = None,
     on_gpu: bool = False,
 ) -> _native.Batch:
-    """Unless the lookup is on a GPU, tensors that lie on one are copied to the host."""
-
-    def share(tensor: torch.Tensor) -> object:
-        if tensor.is_cpu or (on_gpu and tensor.is_cuda):
-            return to_dlpack(tensor)
-        if tensor.is_meta:
-            raise InvalidInputError("the batch is on the meta device, so it has no ids")
-        return to_dlpack(tensor.cpu())
-
     def indices(tensor: torch.Tensor) -> object:
         if tensor.dtype.is_floating_point:  # As torch.tensor([]) is. With elements, the engine refuses it.
             tensor = tensor.long() if tensor.numel() == 0 else tensor.detach()
-        return share(tensor)
+        return share(tensor, on_gpu)
 
     inverse_indices = None
     if (inverse := features.inverse_indices_or_none()) is not None:
@@ -52,7 +74,7 @@ def native_batch(
         indices(features.values()),
         None if lengths is None else indices(lengths if lengths.dim() == 1 else lengths.flatten()),
         None if offsets is None else indices(offsets),
-        None if weights is None else share(weights.detach().float()),
+        None if weights is None else share(weights.detach().float(), on_gpu),
         features.stride_per_key() if features.variable_stride_per_key() else (),
         None if inverse_indices is None else indices(inverse_indices),
     )

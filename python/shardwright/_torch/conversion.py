@@ -4,6 +4,7 @@ import os
 import pathlib
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Unpack
 
 from shardwright import _native
@@ -21,6 +22,7 @@ from shardwright._torch.ties import Ties, with_tied_names
 from shardwright._torch.weights import Weights, WrittenTable, keep_inputs, write_checkpoint
 
 _INDEX_NAME = "model.safetensors.index.json"
+_DYNAMIC_EMB_KEYS = "*_emb_keys.rank_*.world_size_*"
 
 
 @entry_point
@@ -54,8 +56,8 @@ def convert(
     if is_module(model):
         from shardwright._torch.survey import Survey
 
-        survey = Survey(model)
-        survey.check_for_file()
+        survey = Survey(model, modules=options.get("modules"))
+        survey.check_for_file(use_saved_segments=True)
         model, ties = survey.description(), survey.ties
     config = describe(model, **options)
     keep_inputs(output, model, options.get("topology"))
@@ -70,6 +72,7 @@ def convert(
         own = {new: value for name, value in values.items() if (new := rename(name)) is not None}
         beside = [(name, value) for name, value in values.items() if rename(name) is None]
         note_left_out([f"{name!r} ({value.what})" for name, value in beside if isinstance(value, Foreign)], origin)
+        _refuse_itep(own, origin)
         tensors, metadata = flatten_state(own, origin)
         tensors = with_tied_names(tensors, config, ties)
         for rows in tensors.values():
@@ -86,6 +89,11 @@ def _read(
     """The values by name, and the metadata of a safetensors file."""
     _keep_source(output, source.iterdir() if source.is_dir() else [source])
     if source.is_dir():
+        if dump := next(chain(source.glob(_DYNAMIC_EMB_KEYS), source.glob(f"*/{_DYNAMIC_EMB_KEYS}")), None):
+            raise InvalidInputError(
+                f"{str(dump)!r} is part of a DynamicEmb dump, which convert does not read; save each table's keys as "
+                "its weight_id, and give it an id_map of kind 'keys'"
+            )
         if (source / ".metadata").exists() or not (source / _INDEX_NAME).exists():
             return read_distributed_checkpoint(source, scratch), {}
         source /= _INDEX_NAME
@@ -94,6 +102,14 @@ def _read(
     _keep_source(output, _native.SafetensorsFile(source).paths())
     weights = open_safetensors(source)
     return weights.tensors, weights.metadata
+
+
+def _refuse_itep(names: Iterable[str], origin: str) -> None:
+    if name := next((name for name in names if name.endswith("_itp_address_lookup")), None):
+        raise InvalidInputError(
+            f"{name!r} in {origin} is an ITEP map, which Shardwright does not apply; save it as its table's "
+            "index_remapping, and state num_embeddings_post_pruning"
+        )
 
 
 def _keep_source(output: pathlib.Path, files: Iterable[Path]) -> None:

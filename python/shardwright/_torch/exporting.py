@@ -28,14 +28,22 @@ def export(
     appears whole or not at all.
 
     Args:
-        model: A TorchRec model: float, quantized by TorchRec, or sharded by `shard_quant_model` in one process.
+        model: As for `shard_quant_model`, or what that returned in one process.
         path: The file to write.
         split: Keep scales and biases in tensors of their own, as TorchRec's sharded modules need.
         max_error: Give each float table the smallest type whose relative RMS error is at most this.
         **options: Those of `describe`. The types, traffic, constraints and topology are stored in the config.
     """
-    path, survey = as_path(path, "the file"), Survey(model)
+    path, survey = as_path(path, "the file"), Survey(model, modules=options.get("modules"))
     survey.check_for_file()
+    return write_model(survey, path, split, max_error, options)
+
+
+def write_model(
+    survey: Survey, path: Path, split: bool, max_error: float | None, options: Options
+) -> list[WrittenTable]:
     config = describe(survey.description(), **options)
     keep_inputs(path, options.get("topology"))
-    return write_checkpoint(config, all_weights(model, survey.collections), path, split=split, max_error=max_error)
+    return write_checkpoint(
+        config, all_weights(survey.model, survey.collections), path, split=split, max_error=max_error
+    )

@@ -36,7 +36,7 @@ def find_ties(collections: Sequence[Collection], outside: Sequence[tuple[str, An
                 loosen(furthest[1], name)
             furthest = max(furthest, (name, weight), key=lambda pair: _span(pair[1]).stop)
 
-    for name, holder, key, is_registered in _dense_tensors(outside):
+    for name, holder, key, is_registered in _dense_tensors(outside, collections):
         tensor = holder[key]
         if is_registered and tensor.is_floating_point() and _identity(tensor) in tables:
             for table in tables[_identity(tensor)]:
@@ -65,9 +65,12 @@ def _table_weights(collections: Sequence[Collection], ties: Ties) -> Iterator[tu
                 yield name, dense[0].tensor if dense else (shared, table.get("tied_to", earlier))
 
 
-def _dense_tensors(outside: Sequence[tuple[str, Any]]) -> Iterator[tuple[str, dict[str, Any], str, bool]]:
+def _dense_tensors(
+    outside: Sequence[tuple[str, Any]], collections: Sequence[Collection]
+) -> Iterator[tuple[str, dict[str, Any], str, bool]]:
+    bases = {collection.module: collection.base for collection in collections}
     for path, module in outside:
-        own = base.own_names if (base := base_of(module)) else frozenset()
+        own = base.own_names if (base := bases.get(module) or base_of(module)) else frozenset()
         for holder in (module._parameters, module._buffers, vars(module)):
             for key, value in holder.items():
                 if isinstance(value, torch.Tensor) and key not in own:

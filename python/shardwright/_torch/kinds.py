@@ -1,4 +1,4 @@
-"""The TorchRec classes that are sharded, and what each is in a config."""
+"""The classes that are sharded, and what each is in a config."""
 
 import functools
 from collections.abc import Callable
@@ -6,61 +6,84 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torchrec
-from torchrec.modules import fused_embedding_modules as fused
-from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
-from torchrec.quant import embedding_modules as quant
+
+from shardwright._torch import torchrec_api as api
 
 POOLED = "EmbeddingBagCollection"
 POSITION_WEIGHTED = "FeatureProcessedEmbeddingBagCollection"
 SEQUENCE = "EmbeddingCollection"
+PLAIN_BAG = "EmbeddingBag"
+PLAIN_SEQUENCE = "Embedding"
+PLAIN_KINDS = (PLAIN_BAG, PLAIN_SEQUENCE)
 
 
 @dataclass(frozen=True)
 class Base:
     type: Any
     kind: str
-    empty_arguments: Callable[[], tuple[object, ...]]  # Of one that has no tables.
-
-    @property
-    def is_quantized(self) -> bool:
-        return bool(self.type.__module__ == quant.__name__)
-
-    @property
-    def is_fused(self) -> bool:
-        return bool(self.type.__module__ == fused.__name__)
+    make_empty: Callable[[], Any]  # One that has no tables, or a tiny one.
+    is_quantized: bool = False
+    is_fused: bool = False
+    maps_ids: bool = False  # Its forward calls a child `_managed_collision_collection` first.
 
     @functools.cached_property
     def own_names(self) -> frozenset[str]:
-        """The attributes and children that TorchRec gives such a module. Any others are the user's."""
-        empty = self.type(*self.empty_arguments())
-        return frozenset({*vars(empty), *empty._modules, "tbes", "_features_order_tensor"})
+        """The attributes, tensors and children that the class gives such a module. Any others are the user's."""
+        empty = self.make_empty()
+        return frozenset({*vars(empty), *empty._parameters, *empty._modules, "tbes", "_features_order_tensor"})
 
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
+
+
+def _quantized_bags() -> Any:
+    return api.QuantBagCollection([], False, _CPU)
+
+
+def _quantized_sequences() -> Any:
+    return api.QuantSequenceCollection([], _CPU)
+
+
 # Subclasses come before their bases.
 _BASES = [
     Base(
-        quant.FeatureProcessedEmbeddingBagCollection,
+        api.QuantProcessedBagCollection,
         POSITION_WEIGHTED,
-        lambda: ([], True, _CPU, torch.float, None, False, False, 16, torch.nn.Module()),
+        lambda: api.QuantProcessedBagCollection([], True, _CPU, torch.float, None, False, False, 16, torch.nn.Module()),
+        is_quantized=True,
     ),
     Base(
-        FeatureProcessedEmbeddingBagCollection,
+        api.ProcessedBagCollection,
         POSITION_WEIGHTED,
-        lambda: (torchrec.EmbeddingBagCollection([], is_weighted=True), {}),
+        lambda: api.ProcessedBagCollection(api.BagCollection([], is_weighted=True), {}),
     ),
-    Base(quant.EmbeddingBagCollection, POOLED, lambda: ([], False, _CPU)),
-    Base(torchrec.EmbeddingBagCollection, POOLED, lambda: ([],)),
-    Base(fused.FusedEmbeddingBagCollection, POOLED, lambda: ([], torch.optim.SGD, {"lr": 1})),
-    Base(quant.EmbeddingCollection, SEQUENCE, lambda: ([], _CPU)),
-    Base(torchrec.EmbeddingCollection, SEQUENCE, lambda: ([],)),
-    Base(fused.FusedEmbeddingCollection, SEQUENCE, lambda: ([], torch.optim.SGD, {"lr": 1}, _META)),
+    Base(api.QuantManagedBagCollection, POOLED, _quantized_bags, is_quantized=True, maps_ids=True),
+    Base(api.QuantBagCollection, POOLED, _quantized_bags, is_quantized=True),
+    Base(api.BagCollection, POOLED, lambda: api.BagCollection([])),
+    Base(api.FusedBagCollection, POOLED, lambda: api.FusedBagCollection([], torch.optim.SGD, {"lr": 1}), is_fused=True),
+    Base(api.QuantManagedSequenceCollection, SEQUENCE, _quantized_sequences, is_quantized=True, maps_ids=True),
+    Base(api.QuantSequenceCollection, SEQUENCE, _quantized_sequences, is_quantized=True),
+    Base(api.SequenceCollection, SEQUENCE, lambda: api.SequenceCollection([])),
+    Base(
+        api.FusedSequenceCollection,
+        SEQUENCE,
+        lambda: api.FusedSequenceCollection([], torch.optim.SGD, {"lr": 1}, _META),
+        is_fused=True,
+    ),
+]
+_PLAIN_BASES = [
+    Base(torch.nn.EmbeddingBag, PLAIN_BAG, lambda: torch.nn.EmbeddingBag(1, 1, _weight=torch.empty(1, 1))),
+    Base(torch.nn.Embedding, PLAIN_SEQUENCE, lambda: torch.nn.Embedding(1, 1, _weight=torch.empty(1, 1))),
 ]
 
 
 def base_of(module: object) -> Base | None:
+    """Of one of TorchRec's collections."""
     return next((base for base in _BASES if isinstance(module, base.type)), None)
+
+
+def plain_base_of(module: object) -> Base | None:
+    return next((base for base in _PLAIN_BASES if isinstance(module, base.type)), None)
 
 
 def holder_name(kind: str) -> str:

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 
 import torch
-from torchrec.quant import embedding_modules as quant
 
 from shardwright import _native
+from shardwright._torch import torchrec_api as api
 from shardwright._torch.collections import Collection
+from shardwright._torch.id_maps import MAPS
 from shardwright._torch.kinds import holder_name
 from shardwright._torch.structures import flatten_state
 from shardwright._torch.weights import LazyState, Rows, Weights, as_rows, prefix_of
@@ -40,6 +41,8 @@ def table_tensors(collections: Sequence[Collection]) -> dict[str, Rows]:
     state = LazyState()
     for collection in collections:
         collection.module.state_dict(destination=state, prefix=prefix_of(collection.paths[0]))
+        if collection.wrapper is not None:
+            getattr(collection.wrapper, MAPS).state_dict(destination=state, prefix=prefix_of(collection.maps_path))
     return _repad(as_rows(_once(state, collections)), collections)
 
 
@@ -60,14 +63,15 @@ def _once(state: LazyState, collections: Sequence[Collection]) -> LazyState:
         f"{_bare(alias)}.{child}." for found in collections for alias in found.paths[1:] for child in _TABLE_CHILDREN
     ]
     prefixes = tuple(unwanted)
-    return LazyState(item for item in state.items() if not _bare(item[0]).startswith(prefixes))
+    repeated = {f"{_bare(alias)}.weight" for found in collections if found.is_plain for alias in found.paths[1:]}
+    return LazyState((k, v) for k, v in state.items() if not _bare(k).startswith(prefixes) and _bare(k) not in repeated)
 
 
 def _repad(tensors: dict[str, Rows], collections: Sequence[Collection]) -> dict[str, Rows]:
     stored = {_bare(name): name for name in tensors}
     for collection in collections:
         module, config = collection.module, collection.config
-        is_split = getattr(module, quant.MODULE_ATTR_QUANT_STATE_DICT_SPLIT_SCALE_BIAS, False)
+        is_split = getattr(module, api.SPLITS_SCALE_AND_BIAS, False)
         if is_split or getattr(module, "row_alignment", _ROW_ALIGNMENT) == _ROW_ALIGNMENT:
             continue
         for table in config["tables"]:

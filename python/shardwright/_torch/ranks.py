@@ -65,17 +65,14 @@ class Ranks:
             raise InvalidInputError(f"world_size is {topology['world_size']}, but the process group's size is {size}")
         return {"world_size": size, "serving": "per_rank"} | topology
 
-    def runtime(self, threads: int, bad_ids: str, defer_errors: bool, timeout: timedelta) -> _native.Runtime:
+    def runtime_options(self, threads: int, bad_ids: str, defer_errors: bool) -> str:
+        own = {"gpus": self._named_gpus, "source_rank": self._source_rank}
+        return to_json({"threads": threads, "bad_ids": bad_ids, "defer_errors": defer_errors} | own)
+
+    def runtime(self, options: str, timeout: timedelta) -> _native.Runtime:
         if not isinstance(timeout, timedelta):
             raise InvalidInputError(f"timeout is {timeout!r}, but must be a datetime.timedelta")
-        options = {
-            "threads": threads,
-            "bad_ids": bad_ids,
-            "gpus": self._named_gpus,
-            "defer_errors": defer_errors,
-            "source_rank": self._source_rank,
-        }
-        return _native.Runtime(to_json(options), None if self._group is None else self._over(self._group, timeout))
+        return _native.Runtime(options, None if self._group is None else self._over(self._group, timeout))
 
     def _over(self, group: "dist.ProcessGroup", timeout: timedelta) -> _native.ProcessGroup:
         cpu = HostTransport(group) if "cpu" in _backends(group) else None
@@ -89,9 +86,6 @@ class Ranks:
         return _native.ProcessGroup(
             cpu, lambda _: NcclTransport(keys, group.rank(), group.size(), gpu, timeout), timeout.total_seconds()
         )
-
-    def if_alone(self, runtime: _native.Runtime) -> _native.Runtime | None:
-        return runtime if self._group is None else None
 
     @contextlib.contextmanager
     def agreeing(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from shardwright import _native
 from shardwright._calls import interruptibly
 from shardwright._errors import InvalidInputError
 from shardwright._torch.block_rows import Block, BlockRows
-from shardwright._torch.weights import SAFETENSORS_TYPES, Rows, Weights
+from shardwright._torch.weights import SAFETENSORS_TYPES, LiveRows, Rows, Weights
 
 TORCH_TYPES = {word: dtype for dtype, word in SAFETENSORS_TYPES.items()}
 
@@ -53,6 +53,15 @@ def open_safetensors(path: str | Path) -> Weights:
         else:
             tensors[name] = _FileRows(file, name, torch.uint8, (size_bytes,), (word, shape))
     return Weights(tensors, os.fsencode(path).decode(errors="backslashreplace"), file.metadata())
+
+
+def write_safetensors(path: str, tensors: Mapping[str, torch.Tensor], others: Weights | None = None) -> None:
+    """With checksums, and with the tensors and the metadata of `others`."""
+    others = others or Weights({}, "")
+    if wrong := [name for name, tensor in tensors.items() if not isinstance(tensor, torch.Tensor)]:
+        raise InvalidInputError(f"{wrong[0]!r} is a {type(tensors[wrong[0]]).__name__}, but must be a tensor")
+    rows = {**others.tensors, **{name: LiveRows(name, tensor) for name, tensor in tensors.items()}}
+    interruptibly(_native.write_tensors, Weights(rows, "the tensors"), path, others.metadata)
 
 
 def saved_offsets(metadata: dict[str, str], name: str, dims: int) -> tuple[int, ...]:

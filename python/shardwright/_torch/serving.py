@@ -1,23 +1,28 @@
 """Fresh weights for a model that is serving, and what it has served."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from shardwright import _native
-from shardwright._calls import entry_point, interruptibly
-from shardwright._config import Path, as_path, list_tables, to_json
+from shardwright._calls import entry_point
+from shardwright._config import Config, Path, as_path, complete, list_tables, to_json
 from shardwright._errors import InvalidInputError
 from shardwright._plan import AnyPlan, as_plan
-from shardwright._torch.collections import find_collections
+from shardwright._torch.collections import Collection, find_collections
+from shardwright._torch.kinds import PLAIN_KINDS
+from shardwright._torch.layers import DenseLayers, Layers, check_choice
 from shardwright._torch.model_state import table_tensors
-from shardwright._torch.modules import ShardedCollection
+from shardwright._torch.packaged_model import PackagedModel
+from shardwright._torch.plain_tables import find_plain_tables, with_paths
 from shardwright._torch.safetensors_files import open_safetensors
+from shardwright._torch.sharded_module import ShardedCollection
 from shardwright._torch.shared_engine import SharedEngine
-from shardwright._torch.ties import Ties, read_dense_ties, update_dense_ties, with_tied_names, write_dense_ties
+from shardwright._torch.stored_layers import StoredLayers
+from shardwright._torch.ties import read_dense_ties, with_tied_names, write_dense_ties
 from shardwright._torch.weights import LiveRows, Weights
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
@@ -38,6 +43,7 @@ class TableStats:
     ids: int  # As they were given: with -1 and skipped ones, and a shared bag's once.
     skipped_ids: int
     bytes: int  # Of its shards in this process.
+    missed_ids: int = 0  # Raw ids that its id map did not have. They are counted where the shards lie.
 
 
 @dataclass(frozen=True)
@@ -58,83 +64,94 @@ class Stats:
 
 
 @entry_point
-def update_rows(model: torch.nn.Module, table: str, ids: Any, rows: Any) -> Change:
-    """Quantizes new rows of a table, and writes them to its shards and replicas between two requests.
-
-    If it raises, nothing has changed. In a process group one rank calls it, or all do.
-
-    Args:
-        model: A model from `shard_quant_model` or `quantize_inference_model`, or one of its collections.
-        table: "<module path>/<table>", or a name that only one table has.
-        ids: A vector of ids, as batches have them. Of several rows for one id, the last counts.
-        rows: A float row for each id. Both are tensors on any device, or what `torch.as_tensor` takes.
-    """
-    if not isinstance(table, str):
-        raise InvalidInputError(f"the table is {table!r}, but must be a name")
-    id_tensor, row_tensor = _as_tensor(ids, "ids"), _as_tensor(rows, "rows")
-    if id_tensor.dim() != 1:
-        raise InvalidInputError(f"the ids have shape {list(id_tensor.shape)}, but must be a vector, even for one id")
-    if id_tensor.numel() == 0:
-        id_tensor = id_tensor.long()  # torch.as_tensor([]) is float.
-    if row_tensor.dtype == torch.float64:
-        row_tensor = row_tensor.float()
-    shared = _shared(model)
-    live = shared.live
-    # Otherwise the engine finds the table, so that in a group all ranks hear of a wrong name.
-    name = live.find_table(table) if shared.ties.dense or shared.ties.loose else table
-    shared.ties.refuse_loose([name])
-    shared.refuse_ties_across_processes([name])
-    change = shared.change(
-        lambda: live.update_rows(table, to_dlpack(id_tensor), to_dlpack(row_tensor)),
-        lambda ties: update_dense_ties(ties.dense.get(name, ()), id_tensor, row_tensor),
-    )
-    return Change(*change)
-
-
-@entry_point
-def reload(model: torch.nn.Module, checkpoint: Path | torch.nn.Module, plan: "AnyPlan | None" = None) -> Change:
+def reload(
+    model: torch.nn.Module,
+    checkpoint: Path | torch.nn.Module,
+    plan: "AnyPlan | None" = None,
+    *,
+    dense_layers: DenseLayers | None = None,
+) -> Change:
     """Loads new tables beside the old ones while those serve, and swaps them in.
 
-    Dense layers are left as they are, apart from weights that are tied to a table. If it raises, nothing has changed.
+    Id maps, and weights that are tied to a table, change with the tables. If it raises, nothing has changed.
     In a process group one rank calls it, or all do.
 
     Args:
-        model: A model from `shard_quant_model` or `quantize_inference_model`.
-        checkpoint: A safetensors file, or a model, with the same tables: float, or of the types that are serving.
-        plan: For the same world size. By default the plan stays.
+        model: A model from `shard_quant_model`, `quantize_inference_model` or `load`.
+        checkpoint: A safetensors file, or a model, with the same tables: float, or of the types that are serving. They
+            may have more or fewer rows. For a model from `load`, it is another package.
+        plan: For the same world size. By default the plan stays, unless the tables have outgrown it.
+        dense_layers: "load" changes all other layers too, in the same version, and "keep" leaves them as they are. By
+            default they are kept, with a warning if the checkpoint's differ.
 
     Raises:
         UnavailableError: The old and the new tables do not fit in memory together.
     """
-    shared = _shared(model)
+    check_choice(dense_layers)
+    if isinstance(model, PackagedModel):
+        if dense_layers == "keep" or isinstance(checkpoint, torch.nn.Module):
+            raise InvalidInputError("a model from load() is replaced whole, by another package")
+        model.replace(checkpoint, plan)
+        return Change(0, 0, 0)
+    shared = shared_engine_of(model)
     live, ties = shared.live, shared.ties
     plan_text = None if plan is None else to_json(as_plan(plan).to_dict())
     tables = {f"{path}/{table['name']}" for path, table in list_tables(shared.config)}
     ties.refuse_loose(table for table, other in ties.loose.items() if other not in tables)
     shared.refuse_ties_across_processes(ties.dense)
-    if isinstance(checkpoint, str | os.PathLike):
+    own = None if shared.model is None else Layers.of(shared.model)
+    if isinstance(checkpoint, torch.nn.Module):
+        path, weights = None, _weights_of(checkpoint, shared)
+        stored = StoredLayers.of_model(checkpoint)
+    elif isinstance(checkpoint, str | os.PathLike):
         path = as_path(checkpoint, "the checkpoint")
-        if not ties.dense:
-            return Change(*interruptibly(live.reload_file, path, plan_text))
+        is_elsewhere = shared.is_spread and dense_layers != "load" and not os.path.exists(path)  # On the source rank.
+        if is_elsewhere or not (ties.dense or (own and own.entries)):
+            return Change(*shared.change(lambda: shared.reloaded(live.reload_file(path, plan_text)), None))
         weights = open_safetensors(path)
-        interruptibly(_native.reconcile, to_json(shared.config), path)  # Refuses tables of other types.
-    elif isinstance(checkpoint, torch.nn.Module):
-        weights = _weights_of(checkpoint, shared)
+        stored = StoredLayers.of_file(weights)
     else:
         raise InvalidInputError(f"the checkpoint is a {type(checkpoint).__name__}, but must be a path or a model")
+    layers = own.to_load(stored, dense_layers) if own else {}
+    if own and shared.is_spread:
+        _refuse_layers_across_processes(own.first_difference(layers.items()))
+        layers = {}
     weights = Weights(with_tied_names(weights.tensors, shared.config, ties), weights.origin)
-    values = read_dense_ties(weights, shared.config, ties.dense)
+    tied_values = read_dense_ties(weights, shared.config, ties.dense)
 
-    def in_layers(each: Ties) -> None:
-        write_dense_ties(each.dense, values)
+    def in_engine() -> tuple[int, float, int]:
+        if path is not None:
+            if not tied_values and not layers:
+                return live.reload_file(path, plan_text)
+            _native.reconcile_for_reload(to_json(shared.config), path)  # Refuses tables of other types.
+        return live.reload_weights(weights, plan_text)  # The same copy as the layers, even if the file is replaced.
 
-    return Change(*shared.change(lambda: live.reload_weights(weights, plan_text), in_layers))
+    def in_layers(each: SharedEngine) -> None:
+        write_dense_ties(each.ties.dense, tied_values)
+        if layers and each.model is not None:
+            Layers.of(each.model).write(layers)
+
+    return Change(*shared.change(lambda: shared.reloaded(in_engine()), in_layers if tied_values or layers else None))
+
+
+@contextlib.contextmanager
+def pin(model: torch.nn.Module) -> Iterator[None]:
+    """Keeps the model's weights as they are during a `with` block. Other threads' updates and reloads wait.
+
+    Calling the model does this by itself. Use it around several calls, or around `forward` or an exported program.
+    """
+    versions, owner = shared_engine_of(model).versions, object()
+    versions.pin(owner)
+    try:
+        yield
+    finally:
+        versions.unpin(owner)
 
 
 @entry_point
 def stats(model: torch.nn.Module, since: Stats | None = None) -> Stats:
     """Counts and latencies since the model was sharded, or since an earlier result. It holds no request up."""
-    totals = _shared(model).live.stats()
+    totals = shared_engine_of(model).live.stats()
     shown = totals if since is None else totals.since(since._totals)
     return Stats(
         **shown.counts(),
@@ -164,7 +181,9 @@ def _sharded(model: torch.nn.Module) -> list[ShardedCollection]:
     return found
 
 
-def _shared(model: torch.nn.Module) -> SharedEngine:
+def shared_engine_of(model: torch.nn.Module) -> SharedEngine:
+    if isinstance(model, PackagedModel):
+        return model.shared
     first, *others = _sharded(model)
     for other in others:
         if not other.live.shares_weights_with(first.live):
@@ -175,28 +194,30 @@ def _shared(model: torch.nn.Module) -> SharedEngine:
     return first._shared
 
 
-def _as_tensor(values: Any, name: str) -> torch.Tensor:
-    try:
-        tensor = torch.as_tensor(values).detach().resolve_neg()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InvalidInputError(f"{name} cannot be made a tensor: {error}") from error
-    if tensor.is_meta or tensor.layout != torch.strided:
+def _refuse_layers_across_processes(changed: str | None) -> None:
+    if changed is not None:
         raise InvalidInputError(
-            f"{name} is a {tensor.layout} tensor on {tensor.device}, but must be dense, with values"
+            f"{changed!r} would change with the tables, but keep its old values on the other ranks; shard the model "
+            "again with the new weights"
         )
-    return tensor if tensor.is_cuda and _native.gpu_count() > 0 else tensor.cpu()
 
 
 def _weights_of(source: torch.nn.Module, shared: SharedEngine) -> Weights:
     """Quantized rows of two types can have the same width, so the types are compared here."""
+    source = with_paths(source)
     collections = find_collections(source)
+    plain = {_native.without_wrappers(path) for path, module in shared.modules.items() if module["kind"] in PLAIN_KINDS}
+    collections += [t for t in find_plain_tables(source, collections) if _native.without_wrappers(t.paths[0]) in plain]
     paths = _native.match_wrapped_names([found.paths[0] for found in collections], list(shared.modules))
-    serving = {(path, table["name"]): table["data_type"] for path, table in list_tables(shared.config)}
+    serving = {(path, table["name"]): table for path, table in list_tables(shared.config)}
     for collection in collections:
         collection.refuse_altered_tables()
         for table in collection.config["tables"]:
             path = paths.get(collection.paths[0], collection.paths[0])
-            given, wanted = table.get("data_type"), serving.get((path, table["name"]))
+            old = serving.get((path, table["name"]), {})
+            given, wanted = table.get("data_type"), old.get("data_type")
+            if "id_map" in old:
+                _refuse_other_id_map(collection, table, old)
             if given and wanted and given != wanted:
                 raise InvalidInputError(f"table {table['name']!r} in {path!r} is {wanted}, but the new one is {given}")
     tensors = table_tensors(collections)
@@ -204,3 +225,14 @@ def _weights_of(source: torch.nn.Module, shared: SharedEngine) -> Weights:
         dense = [*source.named_parameters(remove_duplicate=False), *source.named_buffers()]
         tensors |= {name: LiveRows(name, tensor) for name, tensor in dense if _native.without_wrappers(name) in tied}
     return Weights(tensors, "the state_dict")
+
+
+def _refuse_other_id_map(collection: Collection, table: Config, old: Config) -> None:
+    if not collection.states_id_maps and collection.wrapper is not None and not collection.why_id_maps_need_python():
+        collection.state_id_maps()
+    (new,) = complete({"modules": [collection.config | {"tables": [table]}]})["modules"][0]["tables"]
+    if new.get("id_map") != old["id_map"]:
+        raise InvalidInputError(
+            f"{collection.label(table)} has the id map {old['id_map']}, but the new one has {new.get('id_map')}; shard "
+            "the new model instead"
+        )

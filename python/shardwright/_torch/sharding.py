@@ -6,7 +6,6 @@ from datetime import timedelta
 from typing import Any, Literal, Unpack
 
 import torch
-from torchrec.inference.modules import DEFAULT_SHARDERS
 
 from shardwright import _native, _planning
 from shardwright._calls import entry_point, interruptibly, warn
@@ -15,14 +14,19 @@ from shardwright._data_types import output_type, state_stored_types
 from shardwright._describe import ModelOptions, Size, describe, override_topology
 from shardwright._errors import InvalidInputError
 from shardwright._plan import AnyPlan, Plan, as_plan
+from shardwright._torch.id_maps import find_id_maps
+from shardwright._torch.layers import DenseLayers, Layers, check_choice
 from shardwright._torch.model_state import table_tensors
-from shardwright._torch.modules import ShardedCollection
+from shardwright._torch.plain_tables import ROOT_PATH
 from shardwright._torch.ranks import Ranks
 from shardwright._torch.replacing import refuse_table_hooks, replace_collections
 from shardwright._torch.safetensors_files import open_safetensors
+from shardwright._torch.sharded_module import ShardedCollection
 from shardwright._torch.shared_engine import SharedEngine
+from shardwright._torch.stored_layers import StoredLayers
 from shardwright._torch.survey import Survey
-from shardwright._torch.ties import DenseTie, Ties, read_dense_ties, with_tied_names, write_dense_ties
+from shardwright._torch.ties import Ties, read_dense_ties, with_tied_names, write_dense_ties
+from shardwright._torch.torchrec_api import DEFAULT_SHARDERS
 from shardwright._torch.weights import Weights
 
 
@@ -39,6 +43,7 @@ def shard_quant_model(
     sharding_plan: "AnyPlan | None" = None,
     *,
     checkpoint: Path | None = None,
+    dense_layers: DenseLayers | None = None,
     threads: int = 0,
     bad_ids: Literal["error", "skip"] = "error",
     gpus: Sequence[int] | None = None,
@@ -54,7 +59,7 @@ def shard_quant_model(
     both in memory.
 
     Args:
-        model: A TorchRec model: float, quantized by TorchRec, or sharded by this function. It may be a collection.
+        model: A TorchRec or plain PyTorch model: float, quantized by TorchRec, or sharded by this function.
         world_size: The number of ranks. By default the plan's or the group's, else 1.
         compute_device: "cpu" or "cuda". By default "cuda" if every rank has a GPU of its own, or one in `gpus`.
         sharding_device: Not needed.
@@ -64,7 +69,9 @@ def shard_quant_model(
         ddr_cap: On the CPU, each rank's memory, in place of `device_memory_size`.
         sharding_plan: A Plan, TorchRec's ShardingPlan, a dict, or a file's path. By default the planner finds one.
         checkpoint: A safetensors file to read the tables from, a few rows at a time. The model's collections may then
-            be on the meta device. Its other modules are left as they are, apart from weights tied to a table.
+            be on the meta device. Id maps, weights tied to a table, and layers on the meta device are read from it too.
+        dense_layers: "load" also reads all other layers from `checkpoint`, and "keep" leaves them as they are. By
+            default they are kept, with a warning if the checkpoint's differ.
         threads: For loading and for lookups. By default one for each CPU.
         bad_ids: An id outside its table raises, or is skipped and counted in its collection's `skipped_ids`.
         gpus: The GPU of each rank, or one for all. By default rank r has GPU r or, in a group, the current one.
@@ -83,8 +90,11 @@ def shard_quant_model(
     ranks = Ranks(process_group, source_rank, gpus)
     with ranks.agreeing():
         _refuse_custom_sharders(sharders)
+        check_choice(dense_layers)
+        if dense_layers == "load" and (checkpoint is None or source_rank is not None):
+            raise InvalidInputError("dense_layers='load' needs a checkpoint that every rank reads, without source_rank")
         supplied = None if sharding_plan is None else as_plan(sharding_plan)
-        survey = Survey(model, supplied)
+        survey = Survey(model, supplied, options.get("modules"))
         survey.refuse_altered_tables()
         refuse_table_hooks(survey.collections)
         config = describe(
@@ -107,18 +117,28 @@ def shard_quant_model(
                 topology["memory"] = ddr_cap
         elif "memory" not in topology and (memory := ranks.gpu_memory(rank_count)):
             topology["memory"] = memory if len(set(memory)) > 1 else memory[0]
-        runtime = ranks.runtime(threads, bad_ids, defer_errors, timeout)
+        runtime_options = ranks.runtime_options(threads, bad_ids, defer_errors)
+        runtime = ranks.runtime(runtime_options, timeout)
         survey.ties.loosen_untied(config)
         source: Weights | str = Weights({}, "the state_dict")
-        tied_values = None
+        tied_values, layers = None, None
         if not ranks.reads_weights:
-            _note_stale_ties(survey.ties.dense)
+            _note_stale_layers(survey)
         elif checkpoint is None:
             source = Weights(table_tensors(survey.collections), "the state_dict")
         else:
             path = as_path(checkpoint, "the checkpoint")
             config = json.loads(interruptibly(_native.reconcile, to_json(config), path))
-            source, tied_values = _open(path, config, survey.ties)
+            source, own = path, Layers(survey.model, survey.collections, survey.ties)
+            _note_views(survey.ties)
+            if own.entries or survey.ties.dense:
+                file = open_safetensors(path)
+                layers = own.to_load(StoredLayers.of_file(file), dense_layers)
+                weights = Weights(with_tied_names(file.tensors, config, survey.ties), file.origin)
+                tied_values = read_dense_ties(weights, config, survey.ties.dense)
+                # The file may be replaced meanwhile, so all comes from this copy. A group compares files by checksum.
+                if tied_values or (layers and process_group is None):
+                    source = weights
     ranks.take_types_from_source(config)
     with ranks.agreeing():
         plan = _planning.plan(config) if supplied is None else _planning.check_plan(config, supplied)
@@ -132,26 +152,26 @@ def shard_quant_model(
         engine = interruptibly(_native.Engine.from_weights, to_json(config), placement, source, runtime)
     else:
         engine = interruptibly(_native.Engine.from_file, to_json(config), placement, source, runtime)
-    shared = SharedEngine(config, engine, output_types, survey.ties, ranks.if_alone(runtime))
+    shared = SharedEngine(config, engine, output_types, survey.ties, runtime_options if process_group is None else None)
     if tied_values:
         write_dense_ties(survey.ties.dense, tied_values)
-    return replace_collections(model, survey.collections, shared), plan
+    sharded = replace_collections(survey.model, survey.collections, shared)
+    if layers:
+        Layers.of(sharded).write(layers)
+    return sharded if survey.model is model else sharded.get_submodule(ROOT_PATH), plan
 
 
-def _open(path: str, config: Config, ties: Ties) -> tuple[Weights | str, dict[str, torch.Tensor]]:
-    """What the engine reads, and the values of the layers that are tied to tables."""
+def _note_views(ties: Ties) -> None:
     for table, other in ties.loose.items():
         if "/" not in other:
-            warn(f"{other!r} is a view of table {table!r}, and keeps its values while the table gets the checkpoint's")
-    if not ties.dense:
-        return path, {}
-    weights = open_safetensors(path)
-    weights = Weights(with_tied_names(weights.tensors, config, ties), weights.origin)
-    return weights, read_dense_ties(weights, config, ties.dense)
+            warn(f"{other!r} is a view of table {table!r}, and does not get the checkpoint's rows with it")
 
 
-def _note_stale_ties(dense: Mapping[str, list[DenseTie]]) -> None:
-    for table, (tie, *_) in dense.items():
+def _note_stale_layers(survey: Survey) -> None:
+    sent = tuple(f"{found.maps_path}." for found in survey.collections if found.states_id_maps)
+    for path in (path for path, _ in find_id_maps(survey.model) if not path.startswith(sent)):
+        warn(f"{path!r} maps ids to rows, but only the tables come from the source rank; load it here")
+    for table, (tie, *_) in survey.ties.dense.items():
         warn(f"{tie.name!r} is tied to table {table!r}, but only the table comes from the source rank; load it here")
 
 
@@ -209,4 +229,8 @@ def _refuse_custom_sharders(sharders: Sequence[object] | None) -> None:
 
 
 def _own_output_dtype(module: Any) -> object:
-    return module.output_dtype() if hasattr(module, "output_dtype") else "fp32"
+    if hasattr(module, "output_dtype"):
+        dtype = module.output_dtype()
+    else:
+        dtype = module.weight.dtype if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) else "fp32"
+    return "fp32" if dtype == torch.float64 else dtype

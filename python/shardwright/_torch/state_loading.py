@@ -17,7 +17,7 @@ from shardwright._config import Config, list_tables, to_json
 from shardwright._errors import InvalidInputError, StateDictError
 from shardwright._torch.shared_engine import SharedEngine
 from shardwright._torch.ties import read_dense_ties, write_dense_ties
-from shardwright._torch.weights import LiveRows, Rows, Weights, as_rows, prefix_of, resident_rows
+from shardwright._torch.weights import LiveRows, Rows, Weights, as_rows, resident_rows
 
 
 @dataclass
@@ -66,20 +66,24 @@ def _load_of(missing_keys: list[str]) -> _Load | None:
 
 
 def take_tables(
-    shared: SharedEngine, path: str, state: Mapping[str, Any], prefix: str, missing_keys: list[str]
+    shared: SharedEngine, path: str, held: str, state: Mapping[str, Any], prefix: str, missing_keys: list[str]
 ) -> set[str]:
-    """Loads what `state` has of the collection at `path`, which it calls `prefix`. Returns the keys that were used."""
+    """Loads the tensors of the collection at `path` that start with `held`, which `state` calls `prefix`.
+
+    Returns the keys that were used.
+    """
 
     def key_of(name: str) -> str:
-        return prefix + name.removeprefix(prefix_of(path))
+        return prefix + name.removeprefix(held)
 
     given: dict[str, Any] = {}
     has_remapping = set() if shared.is_spread else set(resident_rows(shared.live))
-    for rows, remapping, *positions in _native.tensor_names(to_json(_alone(shared, path))):
-        for names in (rows, remapping, *positions):
+    for rows, remapping, *others in _native.tensor_names(to_json(_alone(shared, path))):
+        for names in (names for names in (rows, remapping, *others) if names[0].startswith(held)):
             found = {name: state[key_of(name)] for name in names if key_of(name) in state}
             given |= found
-            if not found and (names is not remapping or names[0] in has_remapping):
+            is_optional = names[0] not in has_remapping if names is remapping else names[0].endswith("_hash_zch_bucket")
+            if not found and not is_optional:
                 missing_keys.append(key_of(names[0]))
     if given and shared.is_spread:
         raise StateDictError(

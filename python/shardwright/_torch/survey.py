@@ -15,8 +15,11 @@ from shardwright._plan import Plan
 from shardwright._torch.attachments import has_forward_hooks
 from shardwright._torch.collections import Collection, find_collections, why_fused_stays
 from shardwright._torch.find_ties import find_ties
+from shardwright._torch.id_maps import MAPS, find_id_maps
 from shardwright._torch.kinds import base_of
-from shardwright._torch.modules import ShardedCollection
+from shardwright._torch.modules import ShardedIdMaps
+from shardwright._torch.plain_tables import choose_plain_tables, with_paths
+from shardwright._torch.sharded_module import ShardedCollection
 from shardwright._torch.weights import prefix_of
 
 _PLAIN_TABLES = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.ao.nn.quantized.Embedding)
@@ -24,23 +27,25 @@ _MOST_LISTED = 10
 
 
 class Survey:
-    def __init__(self, model: torch.nn.Module, plan: Plan | None = None) -> None:
-        """A fused collection that `plan` leaves out stays as it is."""
+    def __init__(self, model: torch.nn.Module, plan: Plan | None = None, modules: object = None) -> None:
+        """A fused collection that `plan` leaves out stays as it is. `modules` is the option of that name."""
         if not isinstance(model, torch.nn.Module):
             raise InvalidInputError(f"the model is a {type(model).__name__}, but must be a torch.nn.Module")
-        self._model = model
+        self.model = model = with_paths(model)
         self.collections = find_collections(model)
+        planned = set() if plan is None else set(map(_native.without_wrappers, plan.plan))
+        plain = choose_plain_tables(model, self.collections, modules, planned)
         if plan is not None:
-            planned = set(map(_native.without_wrappers, plan.plan))
             self.collections = [
                 found
                 for found in self.collections
                 if not (found.base and found.base.is_fused) or _native.without_wrappers(found.paths[0]) in planned
             ]
+        self.collections += plain
         if not self.collections:
             others = "".join(f"; {other}" for other in self._unsharded[:_MOST_LISTED])
             raise InvalidInputError(
-                f"the {type(model).__name__} has no EmbeddingBagCollection or EmbeddingCollection to shard{others}"
+                f"the {type(model).__name__} has no EmbeddingBagCollection or other table to shard{others}"
             )
         self.ties = find_ties(self.collections, self._outside)
 
@@ -57,13 +62,29 @@ class Survey:
         for collection in self.collections:
             collection.refuse_altered_tables()
 
-    def check_for_file(self) -> None:
-        """A file holds a model's weights and config, and none of its code."""
+    def check_for_file(self, *, warns_of_hooks: bool = True, use_saved_segments: bool = False) -> None:
+        """A file holds a model's weights and config, and none of its code. So the config then states every id map."""
         self.refuse_altered_tables()
+        stated = set()
         for collection in self.collections:
             own = [f"collection {collection.paths[0]!r}"] if has_forward_hooks(collection.module) else []
-            for label in own + collection.hooked_tables():
+            for label in own + collection.hooked_tables() if warns_of_hooks else ():
                 warn(f"{label} has forward hooks, which a checkpoint cannot hold; lookups from it alone go without")
+            maps = None if collection.wrapper is None else getattr(collection.wrapper, MAPS)
+            if maps is None or isinstance(maps, ShardedIdMaps):
+                continue
+            if reason := collection.why_id_maps_need_python():
+                raise InvalidInputError(
+                    f"a file cannot hold the managed collision of {collection.maps_path!r}, because {reason}; serve "
+                    "the model from Python, with shard_quant_model"
+                )
+            collection.state_id_maps(use_saved_segments)
+            stated |= set(maps.modules())
+        for path, module in find_id_maps(self.model):
+            if module not in stated:
+                warn(
+                    f"{path!r} maps ids to rows in Python; the command and the C++ library will take rows, not raw ids"
+                )
 
     @functools.cached_property
     def _outside(self) -> list[tuple[str, Any]]:
@@ -72,12 +93,12 @@ class Survey:
 
         def walk(module: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield path, module
-            own = base.own_names if module in replaced and (base := base_of(module)) else frozenset()
+            own = base.own_names if module in replaced and (base := replaced[module].base) else frozenset()
             for name, child in module._modules.items():
                 if child is not None and name not in own:
                     yield from walk(child, prefix_of(path) + name)
 
-        return list(walk(self._model, ""))
+        return list(walk(self.model, ""))
 
     @functools.cached_property
     def _unsharded(self) -> list[str]:
@@ -92,7 +113,9 @@ class Survey:
                 reason = why_fused_stays(module, base) or "the plan leaves it out"
                 notes.setdefault(path, f"{path!r} is a {type(module).__name__}, and {reason}")
             elif _is_table(module):
-                notes.setdefault(path, f"{path!r} is a {type(module).__name__} outside any collection")
+                notes.setdefault(
+                    path, f"{path!r} is a {type(module).__name__} outside any collection, which modules= does not name"
+                )
             for name, held in _held_modules(module):
                 if held in replaced or (held not in registered and any(map(_holds_tables, held.modules()))):
                     place = prefix_of(path) + name

@@ -94,6 +94,10 @@ class LazyState(OrderedDict[str, Any]):
     """A state_dict into which a sharded module puts Rows, instead of a copy of every table."""
 
 
+class DenseState(OrderedDict[str, Any]):
+    """A state_dict out of which a sharded module leaves its tables."""
+
+
 @dataclass(frozen=True)
 class ResidentRows:
     """A tensor of an unsplit checkpoint, gathered from an engine's shards."""
