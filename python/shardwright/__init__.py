@@ -107,6 +107,9 @@ if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
         if name not in _TORCH_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         try:
+            if _TORCH_MODULES[name] in ("sharding", "packaged_model"):
+                # A signal handler may change the model, and must not find those functions half imported.
+                importlib.import_module(f"{__name__}._torch.updates")
             return getattr(importlib.import_module(f"{__name__}._torch.{_TORCH_MODULES[name]}"), name)
         except ModuleNotFoundError as error:
             message = f"shardwright.{name} needs {error.name}, which is not installed"

@@ -116,7 +116,7 @@ def _run_on_thread(run: Callable[[], None], running: "threading.Lock", interrupt
 def warn(message: str) -> None:
     """Points at the line that called this package."""
     level, frame = 1, sys._getframe()
-    while frame.f_back is not None and frame.f_globals.get("__package__", "").partition(".")[0] == __package__:
+    while frame.f_back is not None and str(frame.f_globals.get("__package__")).partition(".")[0] == __package__:
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)
 

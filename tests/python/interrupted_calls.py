@@ -49,6 +49,11 @@ def ctrl_c():
     raise KeyboardInterrupt
 
 
+def a_handler_finds_reload_and_updates_imported():
+    exact(Ranker())
+    assert {"shardwright._torch.serving", "shardwright._torch.updates"} <= sys.modules.keys()
+
+
 def ctrl_c_leaves_earlier_files_and_weights_whole():
     serving, newer, unsharded = exact(Ranker()), seeded(Ranker(), 1), Ranker()
     Path("model").write_text("earlier")

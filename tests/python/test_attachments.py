@@ -224,7 +224,7 @@ def test_tables_that_stay_unsharded_are_reported():
     for text in ("'words' is a Embedding", "'interleaved' is a Fused", "'listed' keeps a Embedding", "'hidden' keeps"):
         assert text in str(warning.message)
     with pytest.raises(shardwright.InvalidInputError, match="to shard; 'bag' is a EmbeddingBag outside"):
-        exact(Holder(bag=torch.nn.EmbeddingBag(5, 2)))
+        exact(Holder(bag=torch.nn.EmbeddingBag(5, 2, mode="max")))
 
 
 class LookUp(torch.nn.Module):

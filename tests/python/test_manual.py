@@ -59,6 +59,7 @@ def test_the_first_commands_of_a_page_run(page, root, run, command, empty_folder
     assert run_blocks([first], run, command)
 
 
+@torch.enable_grad()
 def test_the_tutorial_on_generated_ratings(root, run, command, empty_folder):
     rng = random.Random(0)
     with open("ratings.csv", "w", newline="") as file:
