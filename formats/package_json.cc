@@ -90,7 +90,7 @@ PackageManifest read_package_manifest(const std::filesystem::path& folder) {
   json.check_version();
   json.check_keys({"version", "pytorch_version", "device", "instruction_set", "arguments",
                    "features", "inputs", "lookups", "lookup_outputs", "outputs", "output_structure",
-                   "ranges", "library", "checksums"});
+                   "ranges", "fixed_ties", "library", "checksums"});
   PackageManifest manifest{
       .folder = folder,
       .pytorch_version = json.at("pytorch_version").as_string(),
@@ -111,6 +111,9 @@ PackageManifest read_package_manifest(const std::filesystem::path& folder) {
     const std::optional<JsonValue> most = range.find("max");
     manifest.ranges[std::string(range.key())] = {range.at("min").as_int64(0),
                                                  most ? most->as_int64(0) : kUnlimited};
+  }
+  for (const JsonValue& tie : json.at("fixed_ties").members()) {
+    manifest.fixed_ties[std::string(tie.key())] = tie.as_string();
   }
   for (const char* file : kCheckedFiles) {
     manifest.checksums[file] = json.at("checksums").at(file).as_string();

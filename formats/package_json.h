@@ -65,6 +65,9 @@ struct PackageManifest {
   std::vector<TensorSignature> outputs;
   std::map<std::string, std::pair<int64_t, int64_t>> ranges;  // The least and most of a named size.
 
+  // By "<module path>/<table>": a tensor that shared its weight, and that no update can reach.
+  std::map<std::string, std::string> fixed_ties;
+
   int64_t library_offset = 0;  // Of the shared library, in dense.pt2.
   int64_t library_bytes = 0;
   std::map<std::string, std::string> checksums;  // By file.

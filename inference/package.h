@@ -56,7 +56,8 @@ class Package {
   double verify() const;
 
   const DenseModel& dense() const { return dense_; }
-  // For updates and stats. For other dense layers, load another package.
+  // For updates and stats. For other dense layers, or new rows of a table in the manifest's
+  // fixed_ties, load another package.
   const ShardedModel& tables() const { return tables_; }
 
  private:

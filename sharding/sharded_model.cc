@@ -131,13 +131,13 @@ class ShardedModel::Engine {
   }
 
   // A batch without weights gives each id of an nn.EmbeddingBag the weight 1.
-  const Batch& with_weights(const Batch& batch, std::optional<Batch>& copy) const {
+  const Batch* with_weights(const Batch& batch, std::optional<Batch>& copy) const {
     static constexpr std::array kOne = {1.0F};
-    if (batch.weights || !are_weights_optional) return batch;
+    if (batch.weights || !are_weights_optional) return &batch;
     copy.emplace(batch).weights = view_of(kOne);
     copy->weights->sizes[0] = batch.values.rows();
     copy->weights->strides[0] = 0;
-    return *copy;
+    return &*copy;
   }
 
   const std::shared_ptr<SharedState> shared;
@@ -164,7 +164,7 @@ Outputs ShardedModel::forward(const Batch& batch, const GpuCall& on_gpu) const {
   Outputs outputs;
   std::optional<Batch> copy;
   engine_->request([&](Runner& runner) {
-    outputs = runner.forward(engine_->with_weights(batch, copy), on_gpu);
+    outputs = runner.forward(*engine_->with_weights(batch, copy), on_gpu);
   });
   return outputs;
 }
@@ -174,7 +174,7 @@ int64_t ShardedModel::forward_into(const Batch& batch, std::span<const MutableTe
   int64_t skipped_ids = 0;
   std::optional<Batch> copy;
   engine_->request([&](Runner& runner) {
-    skipped_ids = runner.forward_into(engine_->with_weights(batch, copy), matrices, on_gpu);
+    skipped_ids = runner.forward_into(*engine_->with_weights(batch, copy), matrices, on_gpu);
   });
   return skipped_ids;
 }
@@ -247,7 +247,7 @@ void ShardedModel::serve() const {
 
 std::vector<int64_t> ShardedModel::output_rows(const Batch& batch, const GpuCall& on_gpu) const {
   std::optional<Batch> copy;
-  return engine_->selection->lend()->runner->output_rows(engine_->with_weights(batch, copy),
+  return engine_->selection->lend()->runner->output_rows(*engine_->with_weights(batch, copy),
                                                          on_gpu);
 }
 

@@ -73,9 +73,11 @@ void bind_packages(nb::module_& module) {
   using namespace nb::literals;  // NOLINT(google-build-using-namespace)
   nb::class_<DenseModel>(module, "DenseModel")
       .def(nb::init<const Path&>(), WithoutGil())
+      .def("fixed_ties", [](const DenseModel& dense) { return dense.manifest().fixed_ties; })
       .def("call_form", [](const DenseModel& dense) {
         const PackageManifest& manifest = dense.manifest();
         std::vector<std::string> outputs;
+        outputs.reserve(manifest.outputs.size());
         for (const TensorSignature& output : manifest.outputs) outputs.push_back(output.name);
         return std::tuple(manifest.arguments, manifest.features, manifest.output_structure,
                           outputs);

@@ -22,9 +22,12 @@ SHARDWRIGHT_BODY void run_block(const MapIdsKernel& kernel, Block& block) {
       int64_t row = kPrunedId;
       if (index.header->kind == IdMapKind::kModulo) {
         row = floor_mod(id, index.header->rows);
-      } else if (index.takes(id) && (row = index.find(id, index.first_bucket_of(id))) < 0) {
-        row = index.row_of_miss(id);
-        ++misses;
+      } else if (index.takes(id)) {
+        row = index.find(id, index.first_bucket_of(id));
+        if (row < 0) {
+          row = index.row_of_miss(id);
+          ++misses;
+        }
       }
       store(task.rows + i, row);
     }

@@ -106,7 +106,8 @@ class RawIdMapper final : public IdMapper {
     for (int64_t i = 0; i < given.rows(); ++i) __builtin_prefetch(index.buckets + rows[i], 0, 2);
     int64_t misses = 0;
     for (int64_t i = 0; i < given.rows(); ++i) {
-      if ((rows[i] = index.find(ids[i], rows[i])) >= 0) continue;
+      rows[i] = index.find(ids[i], rows[i]);
+      if (rows[i] >= 0) continue;
       if (index.takes(ids[i])) {
         rows[i] = index.row_of_miss(ids[i]);
         ++misses;

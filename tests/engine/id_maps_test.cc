@@ -150,6 +150,7 @@ struct TwoTables {
     const Outputs outputs =
         to_host(sharded.forward(make_batch({raw, {"rows", std::vector(ids.size(), Ids{row})}})));
     std::vector<float> result;
+    result.reserve(ids.size() + 1);
     for (int64_t i = 0; i < std::ssize(ids); ++i)
       result.push_back(float_at(outputs.at("ids").values, i, 3));
     result.push_back(float_at(outputs.at("rows").values, 0, 3));

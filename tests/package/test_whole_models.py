@@ -39,11 +39,18 @@ class TwoTowers(nn.Module):
         self.history = nn.EmbeddingBag(20, 4, mode="mean", padding_idx=0)
         self.tags = nn.EmbeddingBag(20, 4, mode="sum", include_last_offset=True)
         self.item = nn.Embedding(20, 4)
+        self.all_items = nn.Linear(4, 20, bias=False)
+        self.all_items.weight = self.item.weight
         seeded(self)
 
     def forward(self, history, starts, tags, ends, tag_weights, last, candidates, unused=None):
         user = self.history(history, starts) + self.tags(tags, ends, per_sample_weights=tag_weights) + self.item(last)
-        return (self.item(candidates) @ user.unsqueeze(2)).squeeze(2), user + self.tags(candidates), (last > 3)
+        scores = (self.item(candidates) @ user.unsqueeze(2)).squeeze(2)
+        return scores, user + self.tags(candidates), (last > 3), self.all_items(user)
+
+
+def sharded_towers(world_size):
+    return shardwright.shard_quant_model(TwoTowers(), world_size, modules=["*"])[0]
 
 
 def raw_inputs(samples):
@@ -75,9 +82,7 @@ def ranker(tmp_path_factory):
 @pytest.fixture(scope="module")
 def towers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("towers")
-    shardwright.package(
-        shardwright.shard_quant_model(TwoTowers(), 2)[0], tower_inputs(3), folder, instruction_set="SSE2"
-    )
+    shardwright.package(sharded_towers(2), tower_inputs(3), folder, instruction_set="SSE2")
     return folder
 
 
@@ -103,7 +108,7 @@ def test_a_loaded_package_is_called_like_the_model(ranker, towers):
         dense, features = raw_inputs(samples)
         assert_close(loaded(dense, features=features), oracle(dense.clone(), features), 1e-5)
         assert dense.min() < 0  # The model writes to it, but not to the caller's.
-    loaded, oracle = shardwright.load(towers), shardwright.shard_quant_model(TwoTowers())[0]
+    loaded, oracle = shardwright.load(towers), sharded_towers(1)
     for samples, each in ((1, 1), (9, 4), (2, 0)):
         assert_close(loaded(*tower_inputs(samples, each)), oracle(*tower_inputs(samples, each)), 1e-5)
 
@@ -143,6 +148,13 @@ def test_a_package_takes_updates_and_is_replaced_whole(ranker, tmp_path):
     assert len(reloads.result()) == 10 and loaded(*raw_inputs(5))["scores"].equal(answers[1])
     assert shardwright.update_rows(loaded, "sequence._embedding_module/item", [-1], torch.ones(1, 8)).version == 1
     assert not loaded(*raw_inputs(5))["scores"].equal(answers[1])
+
+
+def test_an_update_that_a_compiled_layer_would_miss_is_refused(towers):
+    loaded = shardwright.load(towers)
+    with pytest.raises(shardwright.InvalidInputError, match="shared its weight with 'all_items.weight'"):
+        shardwright.update_rows(loaded, "item", [1], torch.ones(1, 4))
+    assert shardwright.update_rows(loaded, "tags", [1], torch.ones(1, 4)).version == 1
 
 
 @torch.no_grad()

@@ -112,7 +112,9 @@ def _load(folder: str, sharding_plan: Any, threads: int, bad_ids: str, gpus: Any
         _native.Engine.from_file, to_json(config), to_json(plan.to_dict()), tables, _native.Runtime(runtime, None)
     )
     package = interruptibly(_native.Package, dense, engine.live())
-    shared = SharedEngine(config, engine, {config["modules"][0]["path"]: "fp32"}, Ties(), runtime)
+    shared = SharedEngine(
+        config, engine, {config["modules"][0]["path"]: "fp32"}, Ties(loose=dense.fixed_ties()), runtime
+    )
     arguments, features, structure, outputs = dense.call_form()
     try:
         # An argument that the example left out, or gave as None, can only be None.

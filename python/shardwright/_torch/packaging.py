@@ -26,6 +26,7 @@ from shardwright._torch.exporting import write_model
 from shardwright._torch.kinds import unwrapped
 from shardwright._torch.packaged_model import DENSE, EXAMPLE, MANIFEST, TABLES
 from shardwright._torch.ranks import Ranks
+from shardwright._torch.serving import shared_engine_of
 from shardwright._torch.sharding import shard_quant_model
 from shardwright._torch.survey import Survey
 from shardwright._torch.torchrec_api import KeyedJaggedTensor
@@ -132,6 +133,7 @@ def _write_dense(
             modules=options.get("modules"),
             output_dtype=options.get("output_dtype"),
         )
+    ties = shared_engine_of(sharded).ties
     function = DenseFunction(unwrapped(sharded), arguments)
     call, looked_up = function.call, function.call.lookup_outputs()
     for name, tensor in looked_up.items():
@@ -151,6 +153,7 @@ def _write_dense(
         "lookups": [lookup.config for lookup in call.lookups.values()],
         **shapes,
         "output_structure": call.structure,
+        "fixed_ties": ties.loose | {table: layers[0].name for table, layers in ties.dense.items()},
         "library": compile_dense(program, folder / DENSE, instruction_set),
     }
 

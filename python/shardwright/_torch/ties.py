@@ -32,7 +32,8 @@ class Ties:
 
     groups: list[list[str]] = field(default_factory=list)  # Tables that have one weight, in the config's order.
     dense: dict[str, list[DenseTie]] = field(default_factory=dict)  # Each table of a group has the same.
-    # What shares memory with a table in a way that cannot be kept: a part of it, or the same rows in another type.
+    # What shares memory with a table in a way that cannot be kept: a part of it, the same rows in another type,
+    # or a compiled layer.
     loose: dict[str, str] = field(default_factory=dict)
 
     def loosen_untied(self, config: Config) -> None:
@@ -46,8 +47,9 @@ class Ties:
         for table in tables:
             if table in self.loose:
                 raise InvalidInputError(
-                    f"table {table!r} shared its weight with {self.loose[table]!r}, which has another type or shape "
-                    "and would keep the old values; shard the model again with the new weights"
+                    f"table {table!r} shared its weight with {self.loose[table]!r}, which has another type or shape, "
+                    "or is compiled in, and would keep the old values; shard or package the model again with the new "
+                    "weights"
                 )
 
 
