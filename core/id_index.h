@@ -53,6 +53,15 @@ struct alignas(kCacheLineBytes) IdBucket {
   // An entry that no lookup reaches is kept for export, with hidden(row) as its row.
   static constexpr int32_t hidden(int32_t row) { return kFree - 1 - row; }
 
+  // kFree if the id is not here. It has no branch on the id.
+  constexpr int32_t row_of(int64_t id) const {
+    int32_t row = kFree;
+    for (int slot = 0; slot < kSlots; ++slot) {
+      row = std::max(row, rows[slot] | -static_cast<int32_t>(ids[slot] != id));
+    }
+    return row;
+  }
+
   int64_t ids[kSlots] = {};
   int32_t rows[kSlots] = {kFree, kFree, kFree, kFree, kFree};
   int32_t has_overflowed = 0;  // Into the next bucket.
@@ -102,12 +111,8 @@ struct IdIndex {
   // The row that is stored for the id, or kPrunedId. `bucket` is first_bucket_of(id).
   constexpr int64_t find(int64_t id, int64_t bucket) const {
     for (;; bucket = bucket_after(bucket)) {
-      const IdBucket& own = buckets[bucket];
-      int32_t row = IdBucket::kFree;
-      for (int slot = 0; slot < IdBucket::kSlots; ++slot) {  // Without a branch on the id.
-        row = std::max(row, own.rows[slot] | -static_cast<int32_t>(own.ids[slot] != id));
-      }
-      if (row >= 0 || own.has_overflowed == 0) return row;
+      const int32_t row = buckets[bucket].row_of(id);
+      if (row >= 0 || buckets[bucket].has_overflowed == 0) return row;
     }
   }
 

@@ -92,21 +92,36 @@ class RawIdMapper final : public IdMapper {
   }
 
  private:
-  // Their buckets are all asked for before any is read, so that the cache misses overlap.
-  static constexpr int64_t kIdsAtOnce = 128;
+  static constexpr int64_t kIdsAtOnce = 512;
+  static constexpr int64_t kIdsAhead = 32;  // Of the one being read, when its bucket is prefetched.
 
-  // Returns the misses.
+  // Returns the misses. The first pass reads one bucket for each id, and has no branch that depends
+  // on it, so that its cache misses overlap. The second takes the few ids that were not there.
   int64_t map_some(const TensorView given, int64_t* rows) const {
     const IdIndex index = index_;
+    const int64_t count = given.rows();
     std::array<int64_t, kIdsAtOnce> ids;
-    for (int64_t i = 0; i < given.rows(); ++i) {
-      ids[i] = index_at(given, i);
-      rows[i] = index.first_bucket_of(ids[i]);
+    std::array<int64_t, kIdsAtOnce> buckets;
+    std::array<int64_t, kIdsAtOnce> others;
+    int64_t other_count = 0;
+    for (int64_t ahead = 0; ahead < count + kIdsAhead; ++ahead) {
+      if (ahead < count) {
+        ids[ahead] = index_at(given, ahead);
+        buckets[ahead] = index.first_bucket_of(ids[ahead]);
+        __builtin_prefetch(index.buckets + buckets[ahead], 0, 2);
+      }
+      const int64_t i = ahead - kIdsAhead;
+      if (i < 0) continue;
+      const IdBucket& bucket = index.buckets[buckets[i]];
+      rows[i] = bucket.row_of(ids[i]);
+      const int is_elsewhere = rows[i] < 0 ? 1 : 0;
+      __builtin_prefetch(&bucket + (is_elsewhere & bucket.has_overflowed), 0, 2);
+      others[other_count] = i;
+      other_count += is_elsewhere;
     }
-    for (int64_t i = 0; i < given.rows(); ++i) __builtin_prefetch(index.buckets + rows[i], 0, 2);
     int64_t misses = 0;
-    for (int64_t i = 0; i < given.rows(); ++i) {
-      rows[i] = index.find(ids[i], rows[i]);
+    for (const int64_t i : std::span(others).first(other_count)) {
+      rows[i] = index.find(ids[i], buckets[i]);
       if (rows[i] >= 0) continue;
       if (index.takes(ids[i])) {
         rows[i] = index.row_of_miss(ids[i]);

@@ -24,13 +24,14 @@ class RawRanker(nn.Module):
         super().__init__()
         self.pooled = managed(hashed_map(WIDE_IDS[::2]), seed=seed)
         self.sequence = managed(sorted_map(WIDE_IDS[::3]), "NONE", seed)
-        self.head = seeded(nn.Sequential(nn.Linear(19, 8), nn.Dropout(), nn.ReLU(), nn.Linear(8, 1)), seed)
+        self.head = seeded(nn.Sequential(nn.Linear(19, 8), nn.Dropout(), nn.Sigmoid(), nn.Linear(8, 1)), seed)
+        self.register_buffer("levels", torch.tensor([0.25, 0.5]))
         self.pooled.register_forward_hook(lambda _, __, output: 2 * output[0].values())
 
     def forward(self, dense, features):
         seen = self.sequence(features)[0]["seen"]
         scores = self.head(torch.cat([dense.relu_(), self.pooled(features)], 1)).squeeze(1)
-        return {"scores": scores + seen.values().sum(), "counts": seen.lengths()}
+        return {"scores": scores + seen.values().sum() + self.levels[dense[:, 0].long()], "counts": seen.lengths()}
 
 
 class TwoTowers(nn.Module):
@@ -119,6 +120,7 @@ def test_bad_inputs_are_named(ranker, towers):
         ((dense[:2], features), r"'dense' is fp32 \[2, 3\] and 'pooled._embedding_module' is fp32 \[3, 16\]"),
         ((dense.T[:, :2], features), r"the model takes F32 \[s\d+, 3\]"),
         ((dense.double(), features), "'dense' is fp64"),
+        ((dense + 99, features), "the dense layers failed on these inputs"),
         ((dense[:0], features), "must be at least 1"),
         ((None, features), "input 'dense' is missing"),
         ((dense, dense), "must be a KeyedJaggedTensor"),
