@@ -93,7 +93,7 @@ void count_bags(const Batch& batch, int64_t bags, BatchShape& shape) {
 // Most keys do, and comparing the lengths with themselves, one along, is far quicker than adding
 // them up. It may say no wrongly.
 bool has_equal_lengths(const Batch& batch, const KeyRange& range) {
-  if (range.bags < 16 || !batch.lengths || !batch.lengths->is_contiguous()) return false;
+  if (!batch.lengths || !batch.lengths->is_contiguous()) return false;
   const TensorView rest = batch.lengths->slice_rows(range.first_bag + 1, range.bags - 1);
   return std::memcmp(batch.lengths->at(range.first_bag), rest.data, rest.size_bytes()) == 0;
 }
@@ -107,7 +107,7 @@ void count_ids(const Batch& batch, BatchShape& shape) {
       range.first_id = first;
       uint64_t sum = 0;
       uint64_t longest = 0;  // A negative length shows as a huge one.
-      if (has_equal_lengths(batch, range) && length_of(range.first_bag) >= 0) {
+      if (range.bags >= 16 && has_equal_lengths(batch, range) && length_of(range.first_bag) >= 0) {
         longest = length_of(range.first_bag);
         sum = saturating_mul(length_of(range.first_bag), range.bags);
       } else {

@@ -75,25 +75,31 @@ class InPlaceLookups::Worker {
         end == range.bags ? range.first_id + range.ids : first_id + count_ids(first_bag, next_bag_);
 
     const MutableTensorView& matrix = matrices_[lookup.matrix];
+    if (&matrix != last_matrix_) {
+      last_matrix_ = &matrix;
+      stride_bytes_ = matrix.strides[0] * element_bytes(matrix.type);
+      is_large_ = matrix.size_bytes() >= kLeastStreamedBytes;
+    }
     const int64_t first_row = lookup.pooling == Pooling::kNone ? first_id - range.first_id : begin;
-    const int64_t bad_ids = pipeline_.add(
-        {.source = &source_,
-         .mapper = lookup.mapper,
-         .store = lookup.store,
-         .pooling = lookup.pooling,
-         .uses_batch_weights = lookup.uses_batch_weights,
-         .counts_misses = lookup.counts_misses,
-         .position_weights = lookup.position_weights,
-         .first_bag = first_bag,
-         .bags = end - begin,
-         .first_id = first_id,
-         .ids = next_id_ - first_id,
-         .one_id_each = all_alike && range.longest_bag == 1,
-         .out_type = matrix.type,
-         .out = matrix.at(out_rows == nullptr ? first_row : 0) + lookup.output_offset_bytes,
-         .out_stride_bytes = matrix.strides[0] * element_bytes(matrix.type),
-         .out_rows = out_rows,
-         .streams = out_rows == nullptr && matrix.size_bytes() >= kLeastStreamedBytes});
+    const int64_t bad_ids =
+        pipeline_.add({.source = &source_,
+                       .mapper = lookup.mapper,
+                       .store = lookup.store,
+                       .pooling = lookup.pooling,
+                       .uses_batch_weights = lookup.uses_batch_weights,
+                       .counts_misses = lookup.counts_misses,
+                       .position_weights = lookup.position_weights,
+                       .first_bag = first_bag,
+                       .bags = end - begin,
+                       .first_id = first_id,
+                       .ids = next_id_ - first_id,
+                       .one_id_each = all_alike && range.longest_bag == 1,
+                       .out_type = matrix.type,
+                       .out = matrix.data + (out_rows == nullptr ? first_row : 0) * stride_bytes_ +
+                              lookup.output_offset_bytes,
+                       .out_stride_bytes = stride_bytes_,
+                       .out_rows = out_rows,
+                       .streams = out_rows == nullptr && is_large_});
     if (lookup.counts_bad_ids) bad_ids_ += bad_ids;
   }
 
@@ -144,6 +150,10 @@ class InPlaceLookups::Worker {
   // Where the last add() ended. The next often begins there, and then need not add lengths up.
   int64_t next_bag_ = 0;
   int64_t next_id_ = 0;
+  // Likewise, the matrix that it wrote to.
+  const MutableTensorView* last_matrix_ = nullptr;
+  int64_t stride_bytes_ = 0;
+  bool is_large_ = false;
 };
 
 InPlaceLookups::InPlaceLookups(const LookupPlan& plan, const ResidentWeights& weights) {

@@ -203,10 +203,11 @@ int64_t LookupPipeline::open_run(const BagLookup& lookup, int64_t first_id, int 
       .streams = lookup.streams && lookup.out_type == ScalarType::kFloat32 &&
                  reinterpret_cast<uintptr_t>(lookup.out) % kCacheLineBytes == 0 &&
                  lookup.out_stride_bytes % kCacheLineBytes == 0};
-  const int64_t bad_ids =
-      store.find_rows(lookup.mapper->map(lookup.source->ids.slice_rows(first_id, ids), mapped_ids_,
-                                         lookup.counts_misses),
-                      &rows_[first_row], weights_.data() + first_row);
+  TensorView rows = lookup.source->ids.slice_rows(first_id, ids);
+  if (!lookup.mapper->is_identity()) {
+    rows = lookup.mapper->map(rows, mapped_ids_, lookup.counts_misses);
+  }
+  const int64_t bad_ids = store.find_rows(rows, &rows_[first_row], weights_.data() + first_row);
   if (!store.is_resident()) loans_[loan_count_++] = {&store, first_row, ids};
   if (saturating_mul(table.rows, table.row_stride_bytes) > kLargeTableBytes) {
     prefetch_together(std::span(rows_).subspan(first_row, ids), table.row_stride_bytes);

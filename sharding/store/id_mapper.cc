@@ -19,6 +19,8 @@ TensorView first_rows(std::span<const int64_t> buffer, int64_t count) {
 
 class IdentityMapper final : public IdMapper {
  public:
+  IdentityMapper() : IdMapper(true) {}
+
   TensorView map(const TensorView& ids, std::span<int64_t> /*buffer*/,
                  bool /*counts_misses*/) const override {
     return ids;

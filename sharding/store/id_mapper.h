@@ -24,6 +24,15 @@ class IdMapper {
   // of the two. An id without a row gives kPrunedId, and a bad id another number outside the table.
   virtual TensorView map(const TensorView& ids, std::span<int64_t> buffer,
                          bool counts_misses) const = 0;
+
+  // If so, map() returns its ids, and a small request can save the call.
+  bool is_identity() const { return is_identity_; }
+
+ protected:
+  explicit IdMapper(bool is_identity = false) : is_identity_(is_identity) {}
+
+ private:
+  const bool is_identity_;
 };
 
 std::unique_ptr<IdMapper> make_identity_mapper();
