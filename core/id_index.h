@@ -55,11 +55,10 @@ struct alignas(kCacheLineBytes) IdBucket {
 
   // kFree if the id is not here. It has no branch on the id.
   constexpr int32_t row_of(int64_t id) const {
-    int32_t row = kFree;
-    for (int slot = 0; slot < kSlots; ++slot) {
-      row = std::max(row, rows[slot] | -static_cast<int32_t>(ids[slot] != id));
-    }
-    return row;
+    const auto at = [&](int slot) { return rows[slot] | -static_cast<int32_t>(ids[slot] != id); };
+    static_assert(kSlots == 5);  // GCC does not unroll the loop.
+    const int32_t row = std::max(std::max(at(0), at(1)), std::max(at(2), std::max(at(3), at(4))));
+    return row < 0 ? kFree : row;
   }
 
   int64_t ids[kSlots] = {};

@@ -95,7 +95,7 @@ class RawIdMapper final : public IdMapper {
 
  private:
   static constexpr int64_t kIdsAtOnce = 512;
-  static constexpr int64_t kIdsAhead = 32;  // Of the one being read, when its bucket is prefetched.
+  static constexpr int64_t kIdsAhead = 48;  // Of the one being read, when its bucket is prefetched.
 
   // Returns the misses. The first pass reads one bucket for each id, and has no branch that depends
   // on it, so that its cache misses overlap. The second takes the few ids that were not there.
