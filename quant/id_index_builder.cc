@@ -170,6 +170,14 @@ void for_each_entry(const IdIndex& index, const Visit& visit) {
   }
 }
 
+// A braced list would copy them.
+template <typename... Tensors>
+std::vector<std::vector<int64_t>> list_of(Tensors... tensors) {
+  std::vector<std::vector<int64_t>> list;
+  (list.push_back(std::move(tensors)), ...);
+  return list;
+}
+
 std::vector<std::vector<int64_t>> sorted_tensors(const IdIndex& index) {
   const IdIndexHeader& header = *index.header;
   std::vector<std::vector<std::pair<int64_t, int32_t>>> entries(header.segments);
@@ -193,7 +201,7 @@ std::vector<std::vector<int64_t>> sorted_tensors(const IdIndex& index) {
   }
   std::vector<int64_t> segments(index.segment_rows, index.segment_rows + header.segments + 1);
   segments.resize(kMostSortedSegments + 1, -1);
-  return {std::move(ids), std::move(rows), std::move(segments)};
+  return list_of(std::move(ids), std::move(rows), std::move(segments));
 }
 
 }  // namespace
@@ -220,13 +228,13 @@ std::vector<std::vector<int64_t>> id_map_tensors(const TableConfig& table, const
   if (map.kind == IdMapKind::kKeys) {
     std::vector<int64_t> ids(index.header->first_free_row - map.first_row);
     for_each_entry(index, [&](int64_t id, int32_t row) { ids[row - map.first_row] = id; });
-    return {std::move(ids)};
+    return list_of(std::move(ids));
   }
   std::vector<int64_t> keys(table.rows(), kEmptyHashed);
   for_each_entry(index, [&](int64_t id, int32_t row) {
     keys[row < 0 ? IdBucket::hidden(row) : row] = row < 0 ? id : index.key_of(id);
   });
-  return {std::move(keys), {map.total_num_buckets}};
+  return list_of(std::move(keys), std::vector<int64_t>(1, map.total_num_buckets));
 }
 
 }  // namespace shardwright
