@@ -53,12 +53,14 @@ struct alignas(kCacheLineBytes) IdBucket {
   // An entry that no lookup reaches is kept for export, with hidden(row) as its row.
   static constexpr int32_t hidden(int32_t row) { return kFree - 1 - row; }
 
-  // kFree if the id is not here. It has no branch on the id.
+  // kFree if the id is not here. It has no branch on the id: all slots but the id's own give kFree,
+  // which is all ones. GCC would branch for std::max, and would not unroll a loop.
   constexpr int32_t row_of(int64_t id) const {
-    const auto at = [&](int slot) { return rows[slot] | -static_cast<int32_t>(ids[slot] != id); };
-    static_assert(kSlots == 5);  // GCC does not unroll the loop.
-    const int32_t row = std::max(std::max(at(0), at(1)), std::max(at(2), std::max(at(3), at(4))));
-    return row < 0 ? kFree : row;
+    const auto at = [&](int slot) {
+      return rows[slot] | rows[slot] >> 31 | -static_cast<int32_t>(ids[slot] != id);
+    };
+    static_assert(kSlots == 5);
+    return at(0) & at(1) & at(2) & at(3) & at(4);
   }
 
   int64_t ids[kSlots] = {};

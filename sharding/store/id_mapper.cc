@@ -98,14 +98,12 @@ class RawIdMapper final : public IdMapper {
   static constexpr int64_t kIdsAhead = 48;  // Of the one being read, when its bucket is prefetched.
 
   // Returns the misses. The first pass reads one bucket for each id, and has no branch that depends
-  // on it, so that its cache misses overlap. The second takes the few ids that were not there.
+  // on it, so that its cache misses overlap. The last takes the few ids that were not there.
   int64_t map_some(const TensorView given, int64_t* rows) const {
     const IdIndex index = index_;
     const int64_t count = given.rows();
     std::array<int64_t, kIdsAtOnce> ids;
     std::array<int64_t, kIdsAtOnce> buckets;
-    std::array<int64_t, kIdsAtOnce> others;
-    int64_t other_count = 0;
     for (int64_t ahead = 0; ahead < count + kIdsAhead; ++ahead) {
       if (ahead < count) {
         ids[ahead] = index_at(given, ahead);
@@ -118,8 +116,12 @@ class RawIdMapper final : public IdMapper {
       rows[i] = bucket.row_of(ids[i]);
       const int is_elsewhere = rows[i] < 0 ? 1 : 0;
       __builtin_prefetch(&bucket + (is_elsewhere & bucket.has_overflowed), 0, 2);
+    }
+    std::array<int64_t, kIdsAtOnce> others;
+    int64_t other_count = 0;
+    for (int64_t i = 0; i < count; ++i) {
       others[other_count] = i;
-      other_count += is_elsewhere;
+      other_count += rows[i] < 0 ? 1 : 0;
     }
     int64_t misses = 0;
     for (const int64_t i : std::span(others).first(other_count)) {
