@@ -153,6 +153,10 @@ class Soak : public testing::Test {
       replace_spare_outputs(regrouped);
       Random same(0);
       reload(sharded, draw_plan(model, kRanks, same));
+      // Each rank frees its old shards in its own time, but before it takes part in the next
+      // change.
+      const FloatRows none{list_tables(model)[0], {}, {}};
+      sharded.update_rows(none.name(), view_of(none.ids), none.rows());
       usage.push_back(Usage::now());
       const ServingStats stats = sharded.stats();
       fmt::print("{:5} {:10} {:10} {:10} {:9} {:8} {:11} {:9}\n", phase, stats.requests,
