@@ -17,8 +17,14 @@ package_group(
 )
 
 package_group(
-    name = "inference_and_above",
+    name = "server_and_above",
     includes = [":leaves"],
+    packages = ["//server/..."],
+)
+
+package_group(
+    name = "inference_and_above",
+    includes = [":server_and_above"],
     packages = ["//inference/..."],
 )
 

@@ -31,6 +31,11 @@ struct DenseTensor : TensorSpec {
     return tensor;
   }
 
+  // Shares a contiguous tensor.
+  static DenseTensor of(std::string name, const Tensor& tensor) {
+    return {TensorSpec::of(std::move(name), tensor.view), tensor.view.data, tensor.memory};
+  }
+
   std::span<const std::byte> bytes() const { return {data, static_cast<size_t>(size_bytes)}; }
   // Every element, whatever its type.
   std::vector<double> values() const;

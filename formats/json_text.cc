@@ -65,7 +65,10 @@ std::string from_utf16(std::string_view bytes, bool big_endian, std::string_view
     for (char16_t& unit : units) unit = __builtin_bswap16(unit);
   }
   units.erase(0, units.find_first_not_of(u'\ufeff'));
-  blank_comments_and_trailing_commas(units);  // A comment may hold half of a surrogate pair.
+  // A comment may hold half of a surrogate pair. Other text may be a token, with any characters.
+  if (std::ranges::any_of(units, [](char16_t unit) { return unit > 0x7f; })) {
+    blank_comments_and_trailing_commas(units);
+  }
   std::string out;
   try {
     utf8::utf16to8(units.begin(), units.end(), std::back_inserter(out));
@@ -76,7 +79,9 @@ std::string from_utf16(std::string_view bytes, bool big_endian, std::string_view
   return out;
 }
 
-// JSON starts with an ASCII character, so UTF-16 without a byte-order mark shows by a zero byte.
+}  // namespace
+
+// UTF-16 without a byte-order mark shows by a zero byte.
 std::string to_utf8(std::string_view text, std::string_view origin) {
   const bool pair = text.size() >= 2;
   const bool big_endian = pair && (text.starts_with("\xfe\xff") || text[0] == 0);
@@ -85,8 +90,6 @@ std::string to_utf8(std::string_view text, std::string_view origin) {
   while (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
   return std::string(text);
 }
-
-}  // namespace
 
 std::string standardize_json(std::string_view text, std::string_view origin) {
   std::string out = to_utf8(text, origin);

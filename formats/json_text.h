@@ -8,7 +8,10 @@
 
 namespace shardwright {
 
-// Converts to UTF-8 without a byte-order mark, and turns comments and trailing commas into spaces,
+// UTF-8 without a byte-order mark, from text that starts with an ASCII character.
+std::string to_utf8(std::string_view text, std::string_view origin);
+
+// Converts to UTF-8, and turns comments and trailing commas into spaces,
 // so that lines and columns stay what they were. `origin` names the text in errors.
 std::string standardize_json(std::string_view text, std::string_view origin);
 

@@ -47,7 +47,11 @@ LibTorch::LibTorch(const std::string& needed_version) {
                                            ? std::filesystem::path(folder) / "lib" / kLibrary
                                            : kLibrary;
   void* library = dlopen(kLibrary, RTLD_LAZY | RTLD_NOLOAD);
-  if (library == nullptr) library = dlopen(wanted.c_str(), RTLD_LAZY | RTLD_LOCAL);
+  // PyTorch's wheels have a protobuf of their own, whose calls must not reach that of the program.
+  const bool has_protobuf =
+      dlsym(RTLD_DEFAULT, "_ZN6google8protobuf23ShutdownProtobufLibraryEv") != nullptr;
+  if (library == nullptr)
+    library = dlopen(wanted.c_str(), RTLD_LAZY | RTLD_LOCAL | (has_protobuf ? RTLD_DEEPBIND : 0));
   if (library == nullptr)
     refuse_libtorch(needed_version, "none was found (" + printable(dlerror()) + ")");
 

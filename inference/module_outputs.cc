@@ -4,18 +4,17 @@
 
 namespace shardwright {
 
-ShardedModel select_module(const ShardedModel& model, const std::string& path, ScalarType dtype) {
-  const std::vector<ModuleConfig>& modules = model.model().modules;
+OutputSpec module_outputs(const Model& model, const std::string& path, ScalarType dtype) {
   OutputSpec spec{.dtype = dtype};
-  for (const ModelOutput& output : model.layout().outputs) {
-    if (modules[output.module].path != path) continue;
+  for (const ModelOutput& output : list_outputs(model)) {
+    if (model.modules[output.module].path != path) continue;
     if (spec.groups.empty() || output.is_sequence) spec.groups.emplace_back();
     spec.groups.back().outputs.push_back(output.full_name);
     // As in TorchRec, a sequence has a row for each id that was given, in a variable batch too.
     spec.expand = !output.is_sequence;
   }
   if (spec.groups.empty()) refuse("the model has no module {}", in_quotes(path));
-  return model.select(spec);
+  return spec;
 }
 
 }  // namespace shardwright

@@ -2,12 +2,11 @@
 
 #include <string>
 
-#include "shardwright/sharding/sharded_model.h"
+#include "shardwright/sharding/outputs.h"
 
 namespace shardwright {
 
-// The same weights, with the outputs that one of the model's modules has in PyTorch: a matrix, or
-// one for each sequence.
-ShardedModel select_module(const ShardedModel& model, const std::string& path, ScalarType dtype);
+// The outputs that one of the model's modules has in PyTorch: a matrix, or one for each sequence.
+OutputSpec module_outputs(const Model& model, const std::string& path, ScalarType dtype);
 
 }  // namespace shardwright

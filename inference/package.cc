@@ -90,8 +90,29 @@ class ShapeCheck {
   std::map<std::string_view, std::pair<int64_t, const TensorSpec*>> sizes_;
 };
 
-DenseTensor as_dense(const Tensor& tensor) {
-  return {TensorSpec::of("", tensor.view), tensor.view.data, tensor.memory};
+std::vector<DenseTensor> look_all_up(const PackageManifest& manifest, const ModelInputs& inputs,
+                                     const Model& tables, const DenseModel::LookUp& look_up) {
+  std::vector<DenseTensor> outputs;
+  for (size_t i = 0; i < manifest.lookups.size(); ++i) {
+    const PackagedLookup& lookup = manifest.lookups[i];
+    if (!lookup.input) {
+      if (!inputs.features) refuse("the model takes a batch of ids, but none was given");
+      for (const OutputTensor& matrix : look_up(i, *inputs.features).matrices) {
+        outputs.push_back(DenseTensor::of("", matrix.values));
+        if (matrix.lengths) outputs.push_back(DenseTensor::of("", *matrix.lengths));
+      }
+      continue;
+    }
+    const ModuleConfig& module =
+        *std::ranges::find(tables.modules, lookup.module, &ModuleConfig::path);
+    const TableConfig& table = module.tables.front();
+    const Outputs rows = look_up(i, make_plain_batch(lookup, table, inputs.tensors));
+    DenseTensor& result = outputs.emplace_back(DenseTensor::of("", rows.matrices.front().values));
+    if (module.kind != ModuleKind::kSequence) continue;
+    result.shape = find_tensor(inputs.tensors, *lookup.input)->shape;
+    result.shape.push_back(table.embedding_dim);
+  }
+  return outputs;
 }
 
 // Compiled code fuses and reorders sums. This is of the output's largest value, or of 1.
@@ -136,44 +157,17 @@ const std::vector<DenseTensor>& DenseModel::example_outputs() const {
   return state_->example_outputs;
 }
 
-Package::Package(DenseModel dense, ShardedModel tables)
-    : dense_(std::move(dense)), tables_(std::move(tables)) {
-  const PackageManifest& manifest = dense_.manifest();
-  manifest.read_checked(
-      kPackageTablesFile);  // It may have been replaced while it was being loaded.
-  for (const PackagedLookup& lookup : manifest.lookups) {
-    selections_.push_back(select_module(tables_, lookup.module, lookup.output_dtype));
+std::vector<OutputSpec> DenseModel::outputs_of(const Model& tables) const {
+  std::vector<OutputSpec> specs;
+  for (const PackagedLookup& lookup : manifest().lookups) {
+    specs.push_back(module_outputs(tables, lookup.module, lookup.output_dtype));
   }
+  return specs;
 }
 
-void Package::look_up(const ModelInputs& inputs, std::vector<DenseTensor>& arguments) const {
-  const PackageManifest& manifest = dense_.manifest();
-  const Snapshot one_version = selections_.size() > 1 ? tables_.pin() : Snapshot();
-  for (size_t i = 0; i < selections_.size(); ++i) {
-    const PackagedLookup& lookup = manifest.lookups[i];
-    const ShardedModel& selection = selections_[i];
-    if (!lookup.input) {
-      if (!inputs.features) refuse("the model takes a batch of ids, but none was given");
-      for (const OutputTensor& matrix : to_host(selection.forward(*inputs.features)).matrices) {
-        arguments.push_back(as_dense(matrix.values));
-        if (matrix.lengths) arguments.push_back(as_dense(*matrix.lengths));
-      }
-      continue;
-    }
-    const OutputLayout& layout = selection.layout();
-    const ModelOutput& output = layout.outputs[layout.matrices.front().slots.front().output];
-    const TableConfig& table = selection.model().modules[output.module].tables.front();
-    const Outputs rows =
-        to_host(selection.forward(make_plain_batch(lookup, table, inputs.tensors)));
-    DenseTensor& result = arguments.emplace_back(as_dense(rows.matrices.front().values));
-    if (!output.is_sequence) continue;
-    result.shape = find_tensor(inputs.tensors, *lookup.input)->shape;
-    result.shape.push_back(output.dim);
-  }
-}
-
-std::vector<DenseTensor> Package::forward(const ModelInputs& inputs) const {
-  const PackageManifest& manifest = dense_.manifest();
+std::vector<DenseTensor> DenseModel::forward(const ModelInputs& inputs, const Model& tables,
+                                             const LookUp& look_up) const {
+  const PackageManifest& manifest = state_->manifest;
   ShapeCheck shapes(manifest);
   for (const TensorSignature& input : manifest.inputs) {
     const DenseTensor* const given = find_tensor(inputs.tensors, input.name);
@@ -190,7 +184,7 @@ std::vector<DenseTensor> Package::forward(const ModelInputs& inputs) const {
   for (const TensorSignature& input : manifest.inputs)
     arguments.push_back(*find_tensor(inputs.tensors, input.name));
 
-  look_up(inputs, arguments);
+  std::ranges::move(look_all_up(manifest, inputs, tables, look_up), std::back_inserter(arguments));
   const std::span looked_up = std::span(arguments).subspan(manifest.inputs.size());
   if (looked_up.size() != manifest.lookup_outputs.size()) {
     refuse("the lookups in {} do not give its lookup_outputs", kPackageManifestFile);
@@ -199,17 +193,17 @@ std::vector<DenseTensor> Package::forward(const ModelInputs& inputs) const {
     looked_up[i].name = manifest.lookup_outputs[i].name;
     shapes.add(manifest.lookup_outputs[i], looked_up[i]);
   }
-  return dense_.state_->compiled.run(arguments);
+  return state_->compiled.run(arguments);
 }
 
-double Package::verify() const {
+double DenseModel::compare(std::span<const DenseTensor> outputs,
+                           std::span<const DenseTensor> wanted) const {
   const bool has_16_bit_lookups = std::ranges::any_of(
-      dense_.manifest().lookups,
+      manifest().lookups,
       [](const PackagedLookup& lookup) { return lookup.output_dtype != ScalarType::kFloat32; });
-  const std::vector<DenseTensor> outputs = forward(dense_.example_inputs());
   double largest = 0;
   for (size_t o = 0; o < outputs.size(); ++o) {
-    const DenseTensor& stored = dense_.example_outputs()[o];
+    const DenseTensor& stored = wanted[o];
     if (outputs[o].shape != stored.shape) {
       fail(ErrorKind::kInternal, "output {} is {}, but PyTorch's was {}", in_quotes(stored.name),
            outputs[o].describe(), stored.describe());
@@ -230,6 +224,28 @@ double Package::verify() const {
     }
   }
   return largest;
+}
+
+Package::Package(DenseModel dense, ShardedModel tables)
+    : dense_(std::move(dense)), tables_(std::move(tables)) {
+  // It may have been replaced while it was being loaded.
+  dense_.manifest().read_checked(kPackageTablesFile);
+  for (const OutputSpec& spec : dense_.outputs_of(tables_.model())) {
+    selections_.push_back(tables_.select(spec));
+  }
+}
+
+std::vector<DenseTensor> Package::forward(const ModelInputs& inputs) const {
+  Snapshot one_version = selections_.size() > 1 ? tables_.pin() : Snapshot();
+  return dense_.forward(inputs, tables_.model(), [&](size_t lookup, const Batch& batch) {
+    Outputs outputs = to_host(selections_[lookup].forward(batch));
+    if (lookup + 1 == selections_.size()) one_version = {};
+    return outputs;
+  });
+}
+
+double Package::verify() const {
+  return dense_.compare(forward(dense_.example_inputs()), dense_.example_outputs());
 }
 
 Package load_package(const std::filesystem::path& folder, const ShardOptions& options) {

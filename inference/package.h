@@ -10,7 +10,9 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "shardwright/formats/dense_tensor.h"
@@ -35,8 +37,19 @@ class DenseModel {
   const ModelInputs& example_inputs() const;
   const std::vector<DenseTensor>& example_outputs() const;
 
+  // Looks a batch up for one of the manifest's lookups, with the outputs that outputs_of() gives
+  // it.
+  using LookUp = std::function<Outputs(size_t lookup, const Batch& batch)>;
+  std::vector<OutputSpec> outputs_of(const Model& tables) const;
+
+  // Package::forward(), for tables that lie anywhere.
+  std::vector<DenseTensor> forward(const ModelInputs& inputs, const Model& tables,
+                                   const LookUp& look_up) const;
+
+  // Throws unless `outputs` are those `wanted`, to within rounding. Returns the largest difference.
+  double compare(std::span<const DenseTensor> outputs, std::span<const DenseTensor> wanted) const;
+
  private:
-  friend class Package;
   struct State;
 
   std::shared_ptr<const State> state_;
@@ -61,8 +74,6 @@ class Package {
   const ShardedModel& tables() const { return tables_; }
 
  private:
-  void look_up(const ModelInputs& inputs, std::vector<DenseTensor>& arguments) const;
-
   DenseModel dense_;
   ShardedModel tables_;
   std::vector<ShardedModel> selections_;  // One for each lookup.

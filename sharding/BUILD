@@ -23,7 +23,10 @@ sw_library(
         "//sharding/lookup",
         "//sharding/store",
     ],
-    visibility = ["//:inference_and_above"],
+    visibility = [
+        "//:inference_and_above",
+        "//sharding/remote:__pkg__",
+    ],
     deps = [
         "//core:internal",
         "//sharding/types",

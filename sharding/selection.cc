@@ -41,8 +41,8 @@ std::unique_ptr<Runner> Selection::make_runner() const {
     return std::make_unique<GpuRunner>(binding_->plans, version, options, group, registry);
   }
   return std::make_unique<CpuRunner>(
-      binding_->plans.front(), CpuRunner::Context{*version.weights, options, group, *output_pool_},
-      registry);
+      binding_->plans.front(),
+      CpuRunner::Context{version.weights.get(), options, group, *output_pool_}, registry);
 }
 
 Selection::Loan Selection::lend() {

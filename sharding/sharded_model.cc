@@ -13,6 +13,7 @@
 #include "shardwright/sharding/collective/load_rank.h"
 #include "shardwright/sharding/cpu/cpu_shard_service.h"
 #include "shardwright/sharding/cuda/gpu_shard_service.h"
+#include "shardwright/sharding/lookup/default_weights.h"
 #include "shardwright/sharding/store/resizing.h"
 
 namespace shardwright {
@@ -80,20 +81,6 @@ struct SharedState : std::enable_shared_from_this<SharedState> {
   const ForkHandler fork_handler{[this] { after_fork(); }};
 };
 
-bool weighs_only_plain_modules(const Model& model, const OutputLayout& layout) {
-  const std::vector<TableRef> tables = list_tables(model);
-  bool weighs_any = false;
-  for (const OutputMatrix& matrix : layout.matrices) {
-    for (const OutputSlot& slot : matrix.slots) {
-      const auto [module, table] = tables[layout.outputs[slot.output].table];
-      if (!takes_batch_weights(*table, module->kind)) continue;
-      if (!module->is_plain) return false;
-      weighs_any = true;
-    }
-  }
-  return weighs_any;
-}
-
 }  // namespace
 
 class ShardedModel::Engine {
@@ -130,21 +117,11 @@ class ShardedModel::Engine {
     }
   }
 
-  // A batch without weights gives each id of an nn.EmbeddingBag the weight 1.
-  const Batch* with_weights(const Batch& batch, std::optional<Batch>& copy) const {
-    static constexpr std::array kOne = {1.0F};
-    if (batch.weights || !are_weights_optional) return &batch;
-    copy.emplace(batch).weights = view_of(kOne);
-    copy->weights->sizes[0] = batch.values.rows();
-    copy->weights->strides[0] = 0;
-    return &*copy;
-  }
-
   const std::shared_ptr<SharedState> shared;
   LiveWeights& live;
   CollectiveClient* const group;
   const std::shared_ptr<Selection> selection;
-  const bool are_weights_optional = weighs_only_plain_modules(live.model(), *selection->layout());
+  const DefaultWeights default_weights{live.model(), *selection->layout()};
 };
 
 ShardedModel ShardedModel::load(Model model, Topology topology, const ShardingPlan& plan,
@@ -164,7 +141,7 @@ Outputs ShardedModel::forward(const Batch& batch, const GpuCall& on_gpu) const {
   Outputs outputs;
   std::optional<Batch> copy;
   engine_->request([&](Runner& runner) {
-    outputs = runner.forward(*engine_->with_weights(batch, copy), on_gpu);
+    outputs = runner.forward(*engine_->default_weights.add_to(batch, copy), on_gpu);
   });
   return outputs;
 }
@@ -174,7 +151,8 @@ int64_t ShardedModel::forward_into(const Batch& batch, std::span<const MutableTe
   int64_t skipped_ids = 0;
   std::optional<Batch> copy;
   engine_->request([&](Runner& runner) {
-    skipped_ids = runner.forward_into(*engine_->with_weights(batch, copy), matrices, on_gpu);
+    skipped_ids =
+        runner.forward_into(*engine_->default_weights.add_to(batch, copy), matrices, on_gpu);
   });
   return skipped_ids;
 }
@@ -247,8 +225,8 @@ void ShardedModel::serve() const {
 
 std::vector<int64_t> ShardedModel::output_rows(const Batch& batch, const GpuCall& on_gpu) const {
   std::optional<Batch> copy;
-  return engine_->selection->lend()->runner->output_rows(*engine_->with_weights(batch, copy),
-                                                         on_gpu);
+  return engine_->selection->lend()->runner->output_rows(
+      *engine_->default_weights.add_to(batch, copy), on_gpu);
 }
 
 DeviceId ShardedModel::output_device(const Batch& batch) const {

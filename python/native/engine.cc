@@ -85,7 +85,8 @@ class Engine {
   }
 
   Engine select(const std::string& module_path, const std::string& dtype) const {
-    return Engine(select_module(*model_, module_path, parse_enum<ScalarType>(dtype).value()));
+    return Engine(model_->select(
+        module_outputs(model_->model(), module_path, parse_enum<ScalarType>(dtype).value())));
   }
 
   void sit_out() const { model_->sit_out(); }

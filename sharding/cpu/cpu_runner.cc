@@ -8,11 +8,9 @@
 namespace shardwright {
 
 CpuRunner::CpuRunner(const LookupPlan& plan, const Context& context, StatsRegistry& registry)
-    : Runner(plan, registry),
-      plan_(plan),
-      context_(context),
-      in_place_(plan, context.weights),
-      input_dist_(plan, bound()) {}
+    : Runner(plan, registry), plan_(plan), context_(context), input_dist_(plan, bound()) {
+  if (context.weights != nullptr) in_place_.emplace(plan, *context.weights);
+}
 
 Outputs CpuRunner::forward(const Batch& batch, const GpuCall& /*call*/) {
   Outputs outputs{plan_.layout};
@@ -59,7 +57,7 @@ int64_t CpuRunner::look_up() {
   ShardClient* const client = context_.client;
   // A bad batch must not reach other ranks. Without any, the lookups check ids as they read them.
   const int64_t bad_ids =
-      client != nullptr ? bound().count_bad_ids() : in_place_.run(bound(), matrices_, executor);
+      client != nullptr ? bound().count_bad_ids() : in_place_->run(bound(), matrices_, executor);
   if (bad_ids > 0 && context_.options.bad_ids == BadIds::kError) bound().refuse_bad_id();
 
   if (client != nullptr) {
@@ -67,7 +65,7 @@ int64_t CpuRunner::look_up() {
     for (bool is_first = true, is_last = false; !is_last; is_first = false) {
       const MicroBatch micro_batch = input_dist_.next(*client);
       ShardClient::Pending responses = client->send(micro_batch);
-      if (is_first) in_place_.run(bound(), matrices_, executor);
+      if (is_first && in_place_) in_place_->run(bound(), matrices_, executor);
       responses.wait();
       assemble(input_dist_, matrices_, executor);
       is_last = micro_batch.is_last;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "shardwright/sharding/cpu/in_place_lookups.h"
@@ -16,7 +17,7 @@ namespace shardwright {
 class CpuRunner final : public Runner {
  public:
   struct Context {
-    const ResidentWeights& weights;
+    const ResidentWeights* weights;  // Null for a remote caller.
     const RuntimeOptions& options;
     ShardClient* client = nullptr;  // Null if this process holds every rank.
     OutputPool& output_pool;
@@ -29,13 +30,16 @@ class CpuRunner final : public Runner {
                        const GpuCall& call) override;
   std::vector<int64_t> output_rows(const Batch& batch, const GpuCall& call) override;
 
+  // For a caller whose client changes from call to call.
+  void send_through(ShardClient& client) { context_.client = &client; }
+
  private:
   // Fills matrices_ for the batch that is bound. Returns the number of skipped ids.
   int64_t look_up();
 
   const LookupPlan& plan_;
-  const Context context_;
-  InPlaceLookups in_place_;
+  Context context_;
+  std::optional<InPlaceLookups> in_place_;
   InputDist input_dist_;
   std::vector<MutableTensorView> matrices_;
 };

@@ -6,7 +6,7 @@ sw_library(
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
     visibility = [
-        "//:leaves",
+        "//:server_and_above",
         "//sharding:__subpackages__",
     ],
     deps = [

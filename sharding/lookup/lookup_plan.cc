@@ -20,25 +20,27 @@ std::vector<ShardRoute> routes_of(const LookupPlan& plan, const ModelOutput& out
   const ResponseTypes types =
       response_types(plan.layout->dtype, caller.wire_dtype, caller.same_batch);
 
+  const auto is_local = [&](const ShardSet& set) {
+    return !is_gathered && caller.rank.value_or(set.rank) == set.rank;
+  };
+
   std::vector<ShardRoute> routes;
   for (int32_t s = 0; s < std::ssize(table.sets); ++s) {
     ShardKey key{static_cast<int32_t>(output.table), static_cast<int32_t>(output.feature), s};
     const ShardRouting routing = map.routing(key, types);
     key.response_type = routing.response_type;
-    const bool is_local =
-        !is_gathered && caller.rank.value_or(table.sets[s].rank) == table.sets[s].rank;
     // A CPU bucketizes for all of a table's row shards in one pass, so it sends its own a request.
     const bool reads_batch = routing.combine == Combine::kPlace || map.device != DeviceType::kCpu;
     routes.push_back({.key = key,
                       .table = &table,
                       .feature = feature,
                       .routing = routing,
-                      .is_in_place = is_local && reads_batch});
+                      .is_in_place = is_local(table.sets[s]) && reads_batch && !caller.is_remote});
   }
   if (!table.is_replicated) return routes;
 
-  if (std::ranges::any_of(routes, &ShardRoute::is_in_place)) {
-    std::erase_if(routes, [](const ShardRoute& route) { return !route.is_in_place; });
+  if (std::ranges::any_of(table.sets, is_local)) {
+    std::erase_if(routes, [&](const ShardRoute& route) { return !is_local(route.set()); });
   }
   // Each caller starts at another replica, so that batches of one bag are spread too.
   const auto shares = static_cast<int>(routes.size());

@@ -25,6 +25,8 @@ struct Caller {
   std::optional<int> rank;  // Unset for a CPU that holds every rank's shards.
   bool same_batch = false;  // Every rank holds it, and needs every response.
   std::optional<ScalarType> wire_dtype;
+  // It reads no shard itself, and sends its own rank requests too. Its rank may be the world size.
+  bool is_remote = false;
 };
 
 // One shard set's part of an output.

@@ -44,18 +44,28 @@ int64_t NewKeys::add(int64_t id) {
   return first_free_row_++;
 }
 
-// The index is written as a table whose rows are its cache lines. The first is the header's.
 std::vector<ShardStore::Write> NewKeys::prepare_writes() const {
+  return prepare(changed_, first_free_row_);
+}
+
+std::vector<ShardStore::Write> NewKeys::prepare_undoing() const {
+  std::map<int64_t, IdBucket> unchanged = changed_;
+  for (auto& [number, bucket] : unchanged) bucket = index_.buckets[number];
+  return prepare(unchanged, index_.header->first_free_row);
+}
+
+// The index is written as a table whose rows are its cache lines. The first is the header's.
+std::vector<ShardStore::Write> NewKeys::prepare(const std::map<int64_t, IdBucket>& buckets,
+                                                int64_t first_free_row) const {
   if (added_.empty()) return {};
-  const Tensor bytes =
-      Tensor::matrix(ScalarType::kUInt8, std::ssize(changed_) + 1, kCacheLineBytes);
+  const Tensor bytes = Tensor::matrix(ScalarType::kUInt8, std::ssize(buckets) + 1, kCacheLineBytes);
   std::memcpy(bytes.view.data, static_cast<const void*>(index_.header), kCacheLineBytes);
-  std::memcpy(bytes.view.data + offsetof(IdIndexHeader, first_free_row), &first_free_row_,
-              sizeof(first_free_row_));
+  std::memcpy(bytes.view.data + offsetof(IdIndexHeader, first_free_row), &first_free_row,
+              sizeof(first_free_row));
   std::vector<int64_t> lines = {0};
   const int64_t first_line =
       (reinterpret_cast<const std::byte*>(index_.buckets) - memory_.view.data) / kCacheLineBytes;
-  for (const auto& [number, bucket] : changed_) {
+  for (const auto& [number, bucket] : buckets) {
     std::memcpy(bytes.view.at(std::ssize(lines)), &bucket, sizeof(bucket));
     lines.push_back(first_line + number);
   }

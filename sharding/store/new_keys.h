@@ -25,8 +25,12 @@ class NewKeys {
 
   // One for each shard, if any id is new.
   std::vector<ShardStore::Write> prepare_writes() const;
+  // Those that make the map what it is now again.
+  std::vector<ShardStore::Write> prepare_undoing() const;
 
  private:
+  std::vector<ShardStore::Write> prepare(const std::map<int64_t, IdBucket>& buckets,
+                                         int64_t first_free_row) const;
   int64_t add(int64_t id);
 
   const ResidentWeights& weights_;

@@ -32,8 +32,11 @@ std::vector<size_t> tables_written(const ResidentWeights& weights, size_t table)
 // Updates cut to fit the shards that this process holds, each part on its shard's device.
 class StagedRows {
  public:
-  // `weights` must outlive it.
-  explicit StagedRows(const ResidentWeights& weights) : weights_(&weights) {}
+  enum class OldRows { kDropped, kKept };
+
+  // `weights` must outlive it, and not change until finish().
+  explicit StagedRows(const ResidentWeights& weights, OldRows old_rows = OldRows::kDropped)
+      : weights_(&weights), keeps_old_rows_(old_rows == OldRows::kKept) {}
 
   // Returns the ids that have no row, which is 0 if this process holds no part of the table.
   int64_t add(const RowUpdate& update);
@@ -41,15 +44,20 @@ class StagedRows {
   void finish();
 
   // No request may be running. It first waits for the work that earlier ones left on GPUs.
-  void write() const;
+  void write() const { run(writes_); }
+  // Likewise. It puts back what write() replaced, if the old rows were kept. The two may alternate.
+  void undo() const { run(undoing_); }
 
  private:
+  void run(const std::vector<ShardStore::Write>& writes) const;
   int64_t stage(size_t table, const RowUpdate& update);
   std::vector<int64_t> rows_of(size_t table, const RowUpdate& update);
 
   const ResidentWeights* weights_;
+  bool keeps_old_rows_;
   std::map<size_t, NewKeys> id_maps_;  // By table.
   std::vector<ShardStore::Write> writes_;
+  std::vector<ShardStore::Write> undoing_;
 };
 
 }  // namespace shardwright

@@ -14,6 +14,7 @@ sw_test(
         "//sharding/cpu",
         "//sharding/cuda",
         "//sharding/lookup",
+        "//sharding/remote",
         "//sharding/store",
         "//tests/cuda:rehearsal_gpu",
         "//tests/cuda:via_host",

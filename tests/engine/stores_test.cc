@@ -102,7 +102,7 @@ Outputs look_up(const Version& version, const OutputSpec& spec, const Batch& bat
   if (weights.gpus() == nullptr) {
     const auto pool = std::make_shared<OutputPool>(1);
     return CpuRunner(plans.emplace_back(weights.map(), layout, Caller{}),
-                     {weights, options, nullptr, *pool}, registry)
+                     {&weights, options, nullptr, *pool}, registry)
         .forward(batch, {});
   }
   for (int rank = 0; rank < version.topology.world_size; ++rank)
