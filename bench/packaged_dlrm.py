@@ -53,7 +53,7 @@ def make_inputs(tables: list[EmbeddingBagConfig], samples: int) -> Inputs:
     return torch.rand(samples, DENSE_FEATURES), features.sync()
 
 
-def torchrec_forms(model: torch.nn.Module, example: Inputs) -> dict[str, Forward]:
+def torchrec_forms(model: torch.nn.Module, example: tuple[object, ...]) -> dict[str, Forward]:
     """It takes the model over."""
     set_propogate_device(True)
     quant_prep_enable_quant_state_dict_split_scale_bias_for_types(model, [EmbeddingBagCollection])

@@ -20,6 +20,7 @@ sw_library(
             "flag_set.cc",
             "main.cc",
             "rank_main.cc",
+            "serve_main.cc",
         ],
     ),
     hdrs = glob(
@@ -39,6 +40,8 @@ sw_library(
         "//planner/report:internal",
         "//quant/cpu",
         "//quant/cuda",
+        "//server/model:version_files",
+        "//server/runtime:options",
         "//sharding",
         "//sharding/store",
     ],
@@ -66,5 +69,16 @@ sw_binary(
     deps = [
         ":commands",
         "//comm/c10d:internal",
+    ],
+)
+
+sw_binary(
+    name = "shardwright-serve",
+    srcs = ["serve_main.cc"],
+    copts = ["-O1"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":commands",
+        "//server",
     ],
 )

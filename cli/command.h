@@ -32,5 +32,6 @@ std::unique_ptr<Command> make_run_command();
 std::unique_ptr<Command> make_verify_command();
 std::unique_ptr<Command> make_bench_command();
 std::unique_ptr<Command> make_calibrate_command();
+std::unique_ptr<Command> make_manifests_command();
 
 }  // namespace shardwright::cli

@@ -209,8 +209,7 @@ void hand_over(const std::vector<std::string>& command) {
   std::vector<char*> arguments(command.size() + 1);
   for (size_t i = 0; i < command.size(); ++i) arguments[i] = const_cast<char*>(command[i].c_str());
   execv(arguments[0], arguments.data());
-  fail(ErrorKind::kUnavailable, "cannot start {}, which runs a rank: {}", printable(command[0]),
-       std::strerror(errno));
+  fail(ErrorKind::kUnavailable, "cannot start {}: {}", printable(command[0]), std::strerror(errno));
 }
 
 bool leave_error_for_launcher(const char* message) {

@@ -18,16 +18,14 @@
 namespace shardwright::cli {
 namespace {
 
-// As in pyproject.toml. A test of the wheel compares the two.
-constexpr const char* kVersion = "shardwright 0.1.0";
+std::string beside_this_program(const char* name) {
+  return std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);
+}
 
 std::vector<std::string> as_rank(std::span<const char* const> arguments,
                                  const RankSupport& support) {
   std::vector<std::string> command = support.rank_program;
-  if (command.empty()) {
-    command = {
-        std::filesystem::read_symlink("/proc/self/exe").replace_filename("shardwright-rank")};
-  }
+  if (command.empty()) command = {beside_this_program("shardwright-rank")};
   command.insert(command.end(), arguments.begin() + 1, arguments.end());
   return command;
 }
@@ -48,11 +46,20 @@ int run_command(Command& command, std::span<const char* const> arguments,
   return command.run();
 }
 
-int run(std::span<const char* const> arguments, const RankSupport& support) {
+int run(std::span<const char* const> arguments, const RankSupport& support,
+        std::unique_ptr<Command> serve) {
+  if (!serve && arguments.size() > 1 && arguments[1] == std::string_view("serve")) {
+    std::vector<std::string> command(arguments.begin(), arguments.end());
+    command[0] = support.serve_program.empty() ? beside_this_program("shardwright-serve")
+                                               : support.serve_program;
+    hand_over(command);
+  }
   std::vector<std::unique_ptr<Command>> commands;
   std::vector<Subcommand> subcommands;
   const auto add = [&](const char* name, std::unique_ptr<Command> command, const char* summary) {
-    subcommands.push_back({name, summary, std::bind_front(&Command::declare, command.get())});
+    subcommands.push_back({name, summary, [own = command.get()](FlagSet& flags) {
+                             if (own != nullptr) own->declare(flags);
+                           }});
     commands.push_back(std::move(command));
   };
   add("plan", make_plan_command(), "Find a sharding plan, and prove how good it is");
@@ -63,10 +70,13 @@ int run(std::span<const char* const> arguments, const RankSupport& support) {
   add("verify", make_verify_command(), "Shard the model and compare it with the unsharded one");
   add("bench", make_bench_command(), "Measure latency and throughput");
   add("calibrate", make_calibrate_command(), "Measure this machine's costs, for the planner");
+  add("serve", std::move(serve), "Serve a model over HTTP and gRPC");
+  add("manifests", make_manifests_command(), "Write the Kubernetes objects that serve a plan");
 
   const std::optional<size_t> chosen = parse_command_line(
       arguments, "Plans, quantizes and shards the embedding tables of recommender models.",
-      kVersion, subcommands);
+      fmt::format("shardwright {}", kVersion), subcommands);
+  if (chosen && !commands[*chosen]) refuse("`serve` must be the first argument");
   const int code = chosen ? run_command(*commands[*chosen], arguments, support) : kExitSuccess;
   flush_results();
   return code;
@@ -81,10 +91,15 @@ int report(const char* message, int code) {
 }  // namespace
 
 int run_program(std::span<const char* const> arguments, const RankSupport& support) {
+  return run_program(arguments, support, nullptr);
+}
+
+int run_program(std::span<const char* const> arguments, const RankSupport& support,
+                std::unique_ptr<Command> serve) {
   hold_closed_streams();
   std::signal(SIGXFSZ, SIG_IGN);  // A limit on file size is then an error like a full disk.
   try {
-    return run(arguments, support);
+    return run(arguments, support, std::move(serve));
   } catch (const Error& error) {
     return report(error.what(), error.kind() == ErrorKind::kInvalidInput ? kExitBadInput
                                 : error.kind() == ErrorKind::kNoPlan     ? kExitNoPlan

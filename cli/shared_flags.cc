@@ -49,14 +49,11 @@ ScalarType parse_float_type(const std::string& text) {
   refuse("{} is not one of fp32, fp16, bf16", in_quotes(text));
 }
 
-void SharedFlags::declare(FlagSet& flags) {
-  flags.add(
-      {"CONFIG", "FILE", "A model config, a checkpoint that `quantize` wrote, or a package", true},
-      [this](const std::string& path) {
-        if (is_package(path)) package_path = path;
-        config_path =
-            package_path ? (std::filesystem::path(path) / kPackageTablesFile).native() : path;
-      });
+void SharedFlags::declare(FlagSet& flags, const Flag& config) {
+  flags.add(config, [this](const std::string& path) {
+    if (is_package(path)) package_path = path;
+    config_path = package_path ? (std::filesystem::path(path) / kPackageTablesFile).native() : path;
+  });
   flags.add_switch("--json", json, "Report as JSON on standard output");
 
   flags.section("TOPOLOGY (overrides the config's)");

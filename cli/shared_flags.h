@@ -41,7 +41,10 @@ struct SharedFlags {
   bool json = false;
 
   // Call it last, so that a command's own flags come first in its help.
-  void declare(FlagSet& flags);
+  void declare(FlagSet& flags,
+               const Flag& config = {
+                   "CONFIG", "FILE",
+                   "A model config, a checkpoint that `quantize` wrote, or a package", true});
 
   // CONFIG, overridden by the --topology file and then by the flags. The topology is not completed.
   Config read_config() const;

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,11 @@ def run():
 def command():
     """The `shardwright` command that the wheel installed."""
     return Path(sys.executable).with_name("shardwright")
+
+
+@pytest.fixture(scope="session")
+def toolchain():
+    return Path(os.environ["SHARDWRIGHT_ENV"])
 
 
 def pytest_unconfigure(config):

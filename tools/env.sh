@@ -4,12 +4,14 @@
 #   SHARDWRIGHT_CACHE  where everything built or downloaded goes (default ~/.cache/shardwright)
 #   SHARDWRIGHT_ENV    the conda environment of tools/packages.txt
 #   SHARDWRIGHT_CUDA   that of tools/cuda-packages.txt, which exists once --config=cuda has been used
+#   SHARDWRIGHT_SERVER that of tools/server-packages.txt
 
 SHARDWRIGHT_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 SHARDWRIGHT_CACHE=$(realpath -m "${SHARDWRIGHT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardwright}")
 SHARDWRIGHT_ENV=$SHARDWRIGHT_CACHE/env-$(sha256sum <"$SHARDWRIGHT_ROOT/tools/packages.txt" | cut -c1-12)
 SHARDWRIGHT_CUDA=$SHARDWRIGHT_CACHE/cuda-$(sha256sum <"$SHARDWRIGHT_ROOT/tools/cuda-packages.txt" | cut -c1-12)
-export SHARDWRIGHT_ROOT SHARDWRIGHT_CACHE SHARDWRIGHT_ENV SHARDWRIGHT_CUDA
+SHARDWRIGHT_SERVER=$SHARDWRIGHT_CACHE/server-$(sha256sum <"$SHARDWRIGHT_ROOT/tools/server-packages.txt" | cut -c1-12)
+export SHARDWRIGHT_ROOT SHARDWRIGHT_CACHE SHARDWRIGHT_ENV SHARDWRIGHT_CUDA SHARDWRIGHT_SERVER
 
 # shardwright_install PREFIX PACKAGE_LIST DESCRIPTION
 shardwright_install() (
@@ -47,3 +49,5 @@ shardwright_packaging() {
 
 [[ -e $SHARDWRIGHT_ENV/.complete ]] ||
   shardwright_install "$SHARDWRIGHT_ENV" packages.txt "the toolchain (about 3 GB, once)" || exit 1
+[[ -e $SHARDWRIGHT_SERVER/.complete ]] ||
+  shardwright_install "$SHARDWRIGHT_SERVER" server-packages.txt "the server's libraries (about 400 MB, once)" || exit 1

@@ -35,11 +35,12 @@ ProcessGroup make_group(nb::handle cpu, nb::handle make_cuda, double timeout_sec
 }
 
 int run_command(const std::vector<nb::bytes>& arguments, const std::vector<nb::bytes>& rank_program,
-                nb::handle join) {
+                const nb::bytes& serve_program, nb::handle join) {
   std::vector<const char*> texts;
   texts.reserve(arguments.size());
   for (const nb::bytes& argument : arguments) texts.push_back(argument.c_str());
-  cli::RankSupport support{.join = std::bind_front(join_through, join)};
+  cli::RankSupport support{.join = std::bind_front(join_through, join),
+                           .serve_program = serve_program.c_str()};
   for (const nb::bytes& word : rank_program) support.rank_program.emplace_back(word.c_str());
   const ReleasedGil released;
   return cli::run_program(texts, support);

@@ -32,7 +32,9 @@ def main() -> int:
     if (torch := importlib.util.find_spec("torch")) is not None and torch.origin is not None:
         os.environ.setdefault("SHARDWRIGHT_LIBTORCH", os.path.dirname(torch.origin))
     arguments = [b"shardwright", *map(os.fsencode, sys.argv[1:])]
-    code = _native.run_command(arguments, [os.fsencode(sys.executable), b"-P", b"-m", b"shardwright"], _make_join)
+    rank_program = [os.fsencode(sys.executable), b"-P", b"-m", b"shardwright"]
+    serve_program = os.path.join(os.path.dirname(__file__), "_server", "shardwright-serve")
+    code = _native.run_command(arguments, rank_program, os.fsencode(serve_program), _make_join)
     if code != 0:
         os._exit(code)  # A join that stalled has left a thread in PyTorch, for which Python's own exit could wait.
     return code

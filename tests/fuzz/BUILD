@@ -12,14 +12,23 @@ sw_library(
 sw_library(
     name = "targets",
     testonly = True,
-    srcs = ["targets.cc"],
-    hdrs = ["targets.h"],
+    srcs = [
+        "request_targets.cc",
+        "targets.cc",
+    ],
+    hdrs = [
+        "request_targets.h",
+        "targets.h",
+    ],
     copts = [
         "-O0",
         "-U_FORTIFY_SOURCE",
     ],
     deps = [
         "//inference:internal",
+        "//server/model:signature",
+        "//server/protocol:json",
+        "//server/protocol:protobuf",
         "//sharding/cpu",
         "//tests/support:expect_unsharded",
         "//tests/support:scratch_folder",

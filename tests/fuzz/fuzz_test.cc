@@ -4,6 +4,7 @@
 // SHARDWRIGHT_FUZZ_ROUNDS sets the copies of each file, and SHARDWRIGHT_FUZZ_SEED which they are.
 
 #include <cstdlib>
+#include <set>
 #include <vector>
 
 #include <gtest/gtest.h>
@@ -49,6 +50,38 @@ void mutate_and_run(const FuzzTarget& target) {
 TEST(Fuzz, ChangedFiles) {
   for (const FuzzTarget& target : fuzz_targets()) {
     if (fs::exists(version_1_file(target.name))) mutate_and_run(target);
+  }
+}
+
+TEST(Fuzz, ChangedRequests) {
+  Random random(setting("SHARDWRIGHT_FUZZ_SEED", 1));
+  for (const FuzzTarget& target : fuzz_targets()) {
+    if (!std::string_view(target.name).ends_with("_request")) continue;
+    const FuzzRun run(target);
+    const std::set<fs::directory_entry> seeds(
+        fs::directory_iterator(fs::path("tests/fuzz/seeds") / target.name), {});
+    int64_t accepted = 0;
+    for (const fs::directory_entry& seed : seeds) {
+      const std::string donor = contents_of(seed.path());
+      const auto place_in = [&](const std::string& text) {
+        return random.between(0, std::ssize(text) - 1);
+      };
+      for (int64_t round = setting("SHARDWRIGHT_FUZZ_ROUNDS", 1000); round > 0 && !HasFailure();
+           --round) {
+        std::string bytes = donor;
+        const int64_t at = place_in(bytes);
+        if (random.chance(0.5)) {
+          bytes[at] = static_cast<char>(bytes[at] ^ 1 << random.between(0, 7));
+        } else {
+          const int64_t removed = random.between(0, 8);
+          const int64_t from = place_in(donor);
+          bytes.replace(at, removed, donor, from, random.between(0, 8));
+        }
+        SCOPED_TRACE(printable(bytes));
+        accepted += run(bytes) == kAccepted ? 1 : 0;
+      }
+    }
+    EXPECT_GT(accepted, 0) << target.name;
   }
 }
 

@@ -16,6 +16,7 @@
 #include "shardwright/inference/random_weights.h"
 #include "shardwright/inference/shard.h"
 #include "shardwright/sharding/cpu/cpu_shard_service.h"
+#include "shardwright/tests/fuzz/request_targets.h"
 #include "shardwright/tests/support/expect_unsharded.h"
 #include "shardwright/tests/support/scratch_folder.h"
 
@@ -197,7 +198,9 @@ std::span<const FuzzTarget> fuzz_targets() {
                                             {"split.safetensors.index.json", use_checkpoint},
                                             {"batch.json", use_batch},
                                             {"batch.safetensors", use_batch},
-                                            {"peer_message", use_peer_message}};
+                                            {"peer_message", use_peer_message},
+                                            {"http_request", use_http_request},
+                                            {"grpc_request", use_grpc_request}};
   return kTargets;
 }
 

@@ -1,13 +1,7 @@
-import os
 import sys
 from pathlib import Path
 
 import pytest
-
-
-@pytest.fixture(scope="session")
-def toolchain():
-    return Path(os.environ["SHARDWRIGHT_ENV"])
 
 
 @pytest.fixture(scope="session")

@@ -62,7 +62,7 @@ def test_the_wheel_is_typed_portable_and_free_of_the_toolchain():
     with zipfile.ZipFile(os.environ["SHARDWRIGHT_WHEEL"]) as wheel:
         assert {"shardwright/py.typed", "shardwright/_native.pyi"} <= set(wheel.namelist())
         for name in wheel.namelist():
-            assert os.environ["SHARDWRIGHT_ENV"].encode() not in wheel.read(name), name
+            assert os.environ["SHARDWRIGHT_CACHE"].encode() not in wheel.read(name), name
             assert b"libtorch_cpu" not in wheel.read(name), name
 
 

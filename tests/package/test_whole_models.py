@@ -15,6 +15,7 @@ from torch import nn
 import shardwright
 from tests.python.managed_models import WIDE_IDS, hashed_map, managed, raw_batch, sorted_map
 from tests.python.models import assert_close, seeded
+from tools.interop.server import Server, wait_for
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="packages need PyTorch 2.13")
 
@@ -265,3 +266,52 @@ def test_a_folder_with_other_files_and_an_example_of_one_sample_are_refused(tmp_
     (tmp_path / "notes").touch()
     with pytest.raises(shardwright.InvalidInputError, match="has 'notes' in it"):
         shardwright.package(TwoTowers(), tower_inputs(2), tmp_path)
+
+
+def served(server, **inputs):
+    """The status, and the outputs or the error."""
+    words = {torch.float32: "FP32", torch.int64: "INT64"}
+    tensors = [
+        {"name": name, "datatype": words[t.dtype], "shape": t.shape, "data": t.tolist()} for name, t in inputs.items()
+    ]
+    status, answer = server.call(
+        f"/v2/models/{server.name}/infer", {"inputs": tensors, "parameters": {"keys": "item,seen"}}
+    )
+    if status != 200:
+        return status, answer["error"]
+    return status, {each["name"]: torch.tensor(each["data"]).view(each["shape"]) for each in answer["outputs"]}
+
+
+@torch.no_grad()
+def test_the_server_runs_a_package_alone_and_in_a_fleet(ranker, command):
+    """PyTorch's protobuf and gRPC's are then in one process."""
+    dense, features = raw_inputs(5)
+    inputs = {"dense": dense, "values": features.values(), "lengths": features.lengths()}
+    flags = [ranker.parent, "--world-size", 2, "--max-batch-size", 8]
+    with (
+        Server(command, *flags) as alone,
+        Server(command, *flags, "--rank", 0) as zero,
+        Server(command, *flags, "--rank", 1) as one,
+        Server(command, *flags, f"--shard=0={zero.grpc}", f"--shard=1={one.grpc}") as front,
+    ):
+        wait_for(front.is_ready)
+        for server in (alone, front):
+            status, error = served(server, **inputs | {"dense": dense + 99})
+            assert status == 400 and "the dense layers failed" in error
+            assert_close(served(server, **inputs)[1], RawRanker().eval()(dense.clone(), features), 1e-5)
+            assert "depend on the others in its batch" in server.log()
+
+
+@torch.no_grad()
+def test_the_server_takes_no_half_package_and_no_update_of_a_compiled_tie(towers, command, tmp_path):
+    shutil.copytree(towers, tmp_path / "1")
+    (tmp_path / "1/updates").mkdir()
+    shardwright.save_update({"item/item": ([0], torch.ones(1, 4))}, tmp_path / "1/updates/1.safetensors")
+    (tmp_path / "2").mkdir()
+    shutil.copy(towers / "model.safetensors", tmp_path / "2")
+    with Server(command, tmp_path, "--max-batch-size", 8) as server:
+        names = ["history", "starts", "tags", "ends", "tag_weights", "last", "candidates"]
+        _, outputs = served(server, **dict(zip(names, tower_inputs(4), strict=True)))
+        assert_close(tuple(outputs.values()), sharded_towers(1)(*tower_inputs(4)), 1e-5)
+        for words in ("an earlier version is a package", "which no update reaches", "takes offsets"):
+            assert words in server.log()

@@ -13,6 +13,7 @@ import tomllib
 from pathlib import Path
 
 from tools.packaging.relocating import ENV, ROOT, anonymous, bazel, build_for_cuda, install, install_binary
+from tools.packaging.server_program import install_server
 
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 CUDA = Path(os.environ["SHARDWRIGHT_CUDA"])
@@ -77,6 +78,7 @@ def add_runtime(prefix: Path) -> None:
             install_binary(ENV / "lib" / name, prefix / folder, [prefix / folder])
     for program in PROGRAMS:
         install_binary(ROOT / "bazel-bin" / program, prefix / "bin", [prefix / folder for folder in SHARED_LIBRARIES])
+    install_server(prefix / "bin", prefix / "lib/shardwright/server")
     shutil.copytree(ENV / "include/fmt", prefix / "include/shardwright/third_party/fmt")
 
 

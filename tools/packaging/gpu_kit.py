@@ -71,6 +71,7 @@ def add_python_packages(kit: Path, fbgemm: str, torchrec: str) -> None:
         options = ["--root-user-action=ignore", "--no-deps", "--no-compile", "--target", str(kit / "site")]
         pip("install", *options, "-r", ROOT / "tools/gpu/kit-requirements.txt", *map(str, packages))
     shutil.rmtree(kit / "site/bin")  # Its scripts name this machine's Python.
+    shutil.rmtree(kit / "site/shardwright/_server")  # No step runs it, and gRPC is large.
     shutil.copytree(kit / "site/shardwright", kit / "rehearsal/site/shardwright")
 
 

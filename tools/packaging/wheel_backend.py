@@ -1,5 +1,7 @@
 """The build backend that pip calls. Bazel builds the extension, Hatchling packs it, and auditwheel adds its libraries.
 
+The server is added last, with libraries of its own: gRPC needs a newer libstdc++ than a wheel may expect of its host.
+
 `pip install . -C cuda=true` adds the CUDA kernels. $SHARDWRIGHT_BAZEL_FLAGS go to Bazel.
 """
 
@@ -15,6 +17,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from auditwheel.wheeltools import InWheel
 from hatchling.build import build_sdist
 from hatchling.builders.wheel import WheelBuilder
 
@@ -49,14 +52,15 @@ def build_wheel(
     flags = shlex.split(os.environ.get("SHARDWRIGHT_BAZEL_FLAGS", "")) + _flags_for(config_settings or {})
     with tempfile.TemporaryDirectory() as scratch:
         builder = _Builder(str(ROOT))
-        builder.extension = _build_extension(flags, Path(scratch))
+        builder.extension, server = _build_programs(flags, Path(scratch))
         (packed,) = builder.build(directory=scratch, versions=["standard"])
         repaired = Path(scratch, "repaired")
         subprocess.run(
             [sys.executable, "-m", "auditwheel", "repair", "--only-plat", "-w", repaired, packed], check=True
         )
         (wheel,) = repaired.iterdir()
-        shutil.copyfile(wheel, Path(wheel_directory, wheel.name))
+        with InWheel(wheel, Path(wheel_directory, wheel.name).absolute()) as unpacked:
+            shutil.copytree(server, Path(unpacked, "shardwright/_server"))
     return wheel.name
 
 
@@ -67,7 +71,8 @@ def _flags_for(settings: Mapping[str, Any]) -> list[str]:
     return ["--config=cuda"] if settings.get("cuda") == "true" else []
 
 
-def _build_extension(flags: list[str], folder: Path) -> Path:
+def _build_programs(flags: list[str], folder: Path) -> tuple[Path, Path]:
+    """Returns the extension, and the server's folder."""
     # pip's PYTHONPATH is for this interpreter, not for the toolchain's or for conda's.
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     if not HAS_STABLE_ABI:
@@ -80,7 +85,14 @@ def _build_extension(flags: list[str], folder: Path) -> Path:
     try:
         if bazel("build", *flags, "//python/native:_native.so") != 0:
             sys.exit("error: the extension was not built; the cause is above")
-        return Path(shutil.copyfile(ROOT / "bazel-bin/python/native/_native.so", folder / "_native.so"))
+        extension = Path(shutil.copyfile(ROOT / "bazel-bin/python/native/_native.so", folder / "_native.so"))
+        script = 'source "$0" && shardwright_packaging server_program "$1"'
+        subprocess.run(
+            ["bash", "-c", script, ROOT / "tools/env.sh", folder / "server"],
+            env=environment | {"SHARDWRIGHT_BAZEL_FLAGS": shlex.join(flags)},
+            check=True,
+        )
+        return extension, folder / "server"
     finally:
         # A clone that pip made would leave a server and its outputs behind. The shared cache keeps the objects.
         if not is_workplace and (ROOT / "bazel-bin").exists():

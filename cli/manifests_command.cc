@@ -1,0 +1,122 @@
+#include <fmt/ranges.h>
+
+#include "shardwright/cli/command.h"
+#include "shardwright/cli/console.h"
+#include "shardwright/cli/manifests.h"
+#include "shardwright/cli/serve_flags.h"
+#include "shardwright/cli/shared_flags.h"
+#include "shardwright/core/plan_check.h"
+#include "shardwright/formats/output_file.h"
+#include "shardwright/formats/package_json.h"
+#include "shardwright/formats/plan_json.h"
+#include "shardwright/formats/sizes.h"
+#include "shardwright/inference/rollout_plan.h"
+#include "shardwright/server/model/version_files.h"
+
+namespace shardwright::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+class ManifestsCommand final : public Command {
+ public:
+  void declare(FlagSet& flags) override {
+    flags.add_text({"--image", "IMAGE", "A container image with `shardwright` on its PATH", true},
+                   fleet_.image);
+    flags.add_text(
+        {"--plan", "FILE", "Default: the newest version's plan.json, or plan automatically"},
+        plan_path_);
+    flags.add_text({"-o,--output", "FILE", "Default: standard output"}, output_path_);
+    flags.add_text({"--name", "NAME", "Of the model and its Service. Default: PATH's last part"},
+                   fleet_.name);
+    flags.add_text({"--volume-claim", "NAME", "The volume with the model. Default: models"},
+                   fleet_.volume_claim);
+    flags.add_text(
+        {"--volume-path", "PATH", "The model's place in that volume. Default: PATH's last part"},
+        fleet_.path);
+    flags.add_whole({"--replicas", "N", "Of each rank. Default: 2"}, fleet_.replicas, 1, 10'000);
+    flags.add_whole({"--front-ends", "N", "Default: 2"}, fleet_.front_ends, 1, 10'000);
+    flags.add_whole({"--cores", "N", "For each pod. Default: 2"}, fleet_.cpus, 1, 4096);
+    flags.add({"--buffer-memory", "SIZE", "As for `serve`"},
+              [this](const std::string& text) { fleet_.buffer_bytes = parse_size(text); });
+    flags.add_text({"--token-secret", "NAME", "A Secret with the key `token`. Default: NAME-token"},
+                   fleet_.token_secret);
+    flags.add_text({"--tls-secret", "NAME", "A Secret with tls.crt, tls.key and ca.crt"},
+                   fleet_.tls_secret);
+    flags.add_switch("--insecure", is_insecure_, "No token by default");
+    shared_.declare(flags, {"PATH", "PATH", "What `serve` takes, or the model's config", true});
+  }
+
+  int run() override {
+    const fs::path path =
+        fs::absolute(shared_.package_path.value_or(shared_.config_path)).lexically_normal();
+    if (fleet_.name.empty()) fleet_.name = default_model_name(path);
+    if (fleet_.path.empty())
+      fleet_.path = path.extension() == ".json"
+                        ? path.stem()
+                        : (path.has_filename() ? path : path.parent_path()).filename();
+    if (!fleet_.token_secret && !fleet_.tls_secret && !is_insecure_)
+      fleet_.token_secret = fleet_.name + "-token";
+
+    const server::VersionFiles newest = server::list_versions(path).front();
+    shared_.config_path = newest.tables;
+    shared_.package_path = newest.package;
+    if (newest.plan) {
+      if (plan_path_)
+        note("warning: {} overrides --plan, here and in the fleet.\n",
+             printable(newest.plan->native()));
+      plan_path_ = *newest.plan;
+    }
+    if (output_path_) shared_.protect_inputs(*output_path_, {plan_path_});
+    const Config config = shared_.read_config();
+    if (newest.package)
+      fleet_.dense_bytes = static_cast<int64_t>(fs::file_size(*newest.package / kPackageDenseFile));
+    place(config);
+
+    const std::string yaml = format_manifests(fleet_);
+    output_path_ ? write_text_file(*output_path_, yaml) : print_result(yaml);
+    return kExitSuccess;
+  }
+
+ private:
+  void place(const Config& config) {
+    ShardOptions options{config.topology, {}, shared_.planner};
+    if (plan_path_) options.sharding_plan = read_plan(*plan_path_);
+    const ShardingPlan plan = choose_rollout_plan(config.model, options);
+    const Topology topology = topology_for_plan(config.topology, plan);
+    fleet_.plan = format_plan(plan, topology);
+    fleet_.has_gpus = topology.compute_device == DeviceType::kCuda;
+    fleet_.model_flags = {fmt::format("--device={}", topology.compute_device),
+                          fmt::format("--output-dtype={}", topology.output_dtype),
+                          fmt::format("--bad-ids={}", shared_.runtime.bad_ids)};
+    if (!topology.memory_bytes.empty())
+      fleet_.model_flags.push_back(
+          fmt::format("--memory={}B", fmt::join(topology.memory_bytes, "B,")));
+
+    const std::vector<Footprint> footprints =
+        rank_footprints(config.model, topology, place_plan(config.model, topology, plan));
+    for (int rank = 0; rank < topology.world_size; ++rank) {
+      if (footprints[rank].table_bytes == 0) continue;
+      const bool has_room = rollout_bytes(footprints[rank]) <= topology.capacity_bytes(rank);
+      if (!has_room)
+        note(
+            "warning: rank {} has no room for two versions, so a roll-out needs a rolling "
+            "restart.\n",
+            rank);
+      fleet_.ranks.push_back(
+          {rank, has_room ? rollout_bytes(footprints[rank]) : footprints[rank].total_bytes()});
+    }
+  }
+
+  SharedFlags shared_;
+  Fleet fleet_{.volume_claim = "models", .buffer_bytes = server::Limits().buffer_bytes};
+  std::optional<std::string> plan_path_;
+  std::optional<std::string> output_path_;
+  bool is_insecure_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_manifests_command() { return std::make_unique<ManifestsCommand>(); }
+
+}  // namespace shardwright::cli

@@ -1,0 +1,205 @@
+#include "shardwright/server/fleet/front_end.h"
+
+#include <algorithm>
+
+#include "shardwright/server/fleet/replica_client.h"
+#include "shardwright/server/runtime/log.h"
+
+namespace shardwright::server {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Clock::duration kRouteInterval = 200ms;
+// Requests wait this long for a rank that has lost its last replica, since one may be joining.
+constexpr Clock::duration kRejoinTime = 2s;
+// And this long for live replicas to load a version that they have in common.
+constexpr Clock::duration kCatchUpTime = 30s;
+
+std::optional<int64_t> highest_version(const RankStates& rank) {
+  std::optional<int64_t> highest;
+  for (const ReplicaStates& replica : rank) {
+    for (const HeldState& state : replica) {
+      if (!state.is_retired) highest = std::max(highest, std::optional(state.number));
+    }
+  }
+  return highest;
+}
+
+}  // namespace
+
+FrontEnd::FrontEnd(const ServerOptions& options, const Credentials& credentials,
+                   Repository& repository)
+    : options_(options),
+      repository_(repository),
+      own_(options, repository),
+      pool_(options, credentials, [this] { router_.wake(); }) {
+  router_.start(kRouteInterval, [this] { route(); });
+}
+
+std::shared_ptr<const ModelVersion> FrontEnd::serving() const {
+  const std::lock_guard lock(mutex_);
+  std::shared_ptr<const ModelVersion> version = target_ ? target_->version.lock() : nullptr;
+  if (!version) reject(Code::kUnavailable, "{}", outage_.reason);
+  return version;
+}
+
+void FrontEnd::run(Clock::time_point deadline, const Body& body) {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    if (const std::shared_ptr<const ModelVersion> version =
+            target_ ? target_->version.lock() : nullptr) {
+      ReplicaClient client(pool_, own_, target_->state.state, deadline);
+      lock.unlock();
+      try {
+        return version->with_tables(&client,
+                                    [&](const LookUp& look_up) { body(*version, look_up); });
+      } catch (const StateLost&) {
+        router_.wake();
+      }
+      lock.lock();
+    } else if (!target_ && Clock::now() >= outage_.wait_until) {
+      reject(Code::kUnavailable, "{}", outage_.reason);
+    }
+    if (routed_.wait_until(lock, deadline) == std::cv_status::timeout) {
+      reject(Code::kLate, "the request's deadline passed while it waited for the shard servers");
+    }
+  }
+}
+
+FrontEnd::Survey FrontEnd::survey(const std::vector<HeldVersion>& held) const {
+  Survey ranks;
+  for (const HeldVersion& each : held) {
+    for (const int rank : each.version->ranks()) ranks[rank];
+  }
+  for (auto& [rank, states] : ranks) {
+    if (!pool_.has_rank(rank)) {
+      states.push_back(own_.states());
+      continue;
+    }
+    const std::shared_ptr<const Replicas> replicas = pool_.replicas(rank);
+    for (const std::shared_ptr<Replica>& replica : *replicas) {
+      if (ReplicaStates own = replica->states(); !own.empty()) states.push_back(std::move(own));
+    }
+  }
+  return ranks;
+}
+
+std::optional<FrontEnd::Target> FrontEnd::choose(const std::vector<HeldVersion>& held,
+                                                 const Survey& ranks) {
+  std::erase_if(is_sound_, [](const auto& entry) { return entry.first.expired(); });
+  std::vector<std::shared_ptr<ModelVersion>> versions;
+  std::vector<RoutedVersion> routed;
+  for (const auto& [version, is_retired] : held) {
+    if (const auto known = is_sound_.find(version); known != is_sound_.end() && !known->second)
+      continue;
+    versions.push_back(version);
+    RoutedVersion& entry = routed.emplace_back(version->digest());
+    for (const int rank : version->ranks()) entry.ranks.push_back(&ranks.at(rank));
+  }
+  const std::optional<uint64_t> current =
+      target_ ? std::optional(target_->state.state) : std::nullopt;
+  const std::optional<Route> best = choose_route(routed, current, true);
+  std::optional<Route> route = choose_route(routed, current, false);
+  // A replica that does not follow holds the others back only for so long.
+  if (!best || route->state == best->state || route->state.state != current)
+    was_at_best_ = Clock::now();
+  if (Clock::now() - was_at_best_ > options_.keep) route = best;
+  if (!route) return std::nullopt;
+
+  const std::shared_ptr<ModelVersion>& version = versions[route->version];
+  if (!is_sound_.contains(version)) {
+    try {
+      is_sound_[version] = warm_up(*version, route->state);
+    } catch (const std::exception&) {  // The shard servers failed, so it is tried again.
+      return target_;
+    }
+  }
+  if (!is_sound_[version]) return target_;
+  return Target{version, route->state};
+}
+
+bool FrontEnd::warm_up(ModelVersion& version, const HeldState& state) {
+  ReplicaClient client(pool_, own_, state.state, Clock::now() + kCatchUpTime);
+  try {
+    version.warm_up(&client, state.updates == 0);
+    return true;
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kUnavailable) throw;
+    repository_.discard(version, error);
+    return false;
+  }
+}
+
+void FrontEnd::ask_for_common_version(const HeldVersion& newest, const Survey& ranks) {
+  int64_t number = newest.version->number();
+  for (const auto& [rank, states] : ranks)
+    number = std::min(number, highest_version(states).value_or(number));
+  repository_.want(number);
+  pool_.set_wanted(HeldState{number});
+}
+
+std::pair<std::string, bool> FrontEnd::explain_outage(const ModelVersion& newest,
+                                                      const Survey& ranks) const {
+  for (const int rank : newest.ranks()) {
+    if (!ranks.at(rank).empty() || !pool_.has_rank(rank)) continue;
+    const std::shared_ptr<const Replicas> replicas = pool_.replicas(rank);
+    const std::string why = replicas->empty()
+                                ? "its name has no address"
+                                : replicas->front()->address() + ": " +
+                                      (replicas->front()->is_up() ? "it is still loading"
+                                                                  : replicas->front()->why_down());
+    return {fmt::format("rank {} has no live replica ({})", rank, why), true};
+  }
+  for (const int rank : newest.ranks()) {
+    const RankStates& states = ranks.at(rank);
+    if (std::ranges::any_of(states, [&](const ReplicaStates& replica) {
+          return std::ranges::count(replica, newest.digest(), &HeldState::version) > 0;
+        }))
+      continue;
+    const bool has_number = highest_version(states) == newest.number();
+    return {fmt::format("rank {} {} version {}", rank,
+                        has_number ? "has other weights, another plan or another device for"
+                                   : "has not loaded",
+                        newest.number()),
+            false};
+  }
+  return {fmt::format("version {} has not warmed up, or its ranks have no update in common",
+                      newest.number()),
+          false};
+}
+
+void FrontEnd::route() {
+  const std::vector<HeldVersion> held = repository_.held();
+  if (held.empty()) return;
+  const Survey ranks = survey(held);
+  const std::optional<Target> next = choose(held, ranks);
+  Outage outage;
+  if (const std::shared_ptr<ModelVersion> version = next ? next->version.lock() : nullptr) {
+    was_serving_ = Clock::now();
+    repository_.keep(*version);
+    if (version->shards() != nullptr) own_.keep(next->state.number, next->state.state);
+    pool_.set_wanted(next->state);
+    if (!target_ || target_->state.state != next->state.state) {
+      log_info("serving", {{"version", next->state.number}, {"updates", next->state.updates}});
+    }
+  } else {
+    ask_for_common_version(held.front(), ranks);
+    const auto [reason, lacks_replica] = explain_outage(*held.front().version, ranks);
+    outage = {reason, was_serving_ + (lacks_replica ? kRejoinTime : kCatchUpTime)};
+    if (reason != outage_.reason) log_warning("not_ready", {{"reason", reason}});
+  }
+  const std::lock_guard lock(mutex_);
+  target_ = next;
+  outage_ = outage;
+  routed_.notify_all();
+}
+
+void FrontEnd::report(Scrape& scrape) const { pool_.report(scrape); }
+
+int64_t FrontEnd::serving_updates() const {
+  const std::lock_guard lock(mutex_);
+  return target_ ? target_->state.updates : 0;
+}
+
+}  // namespace shardwright::server

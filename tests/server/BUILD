@@ -1,0 +1,14 @@
+load("//tools:rules.bzl", "sw_test")
+
+# The parts. The Python tests beside it run real processes.
+sw_test(
+    name = "server_test",
+    srcs = glob(["*.cc"]),
+    deps = [
+        "//server/fleet:routing",
+        "//server/protocol:json",
+        "//server/runtime",
+        "//tests/support:errors",
+        "//tests/support:mentions",
+    ],
+)
