@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from shardwright._errors import InvalidInputError, UnavailableError
+from shardwright._torch.rewriting import copy_fixed_indices_as_slices, store_weights_by_column
 from shardwright._torch.weights import SAFETENSORS_TYPES
 
 InstructionSet: TypeAlias = Literal["SSE2", "AVX2", "AVX3"]
@@ -84,7 +85,8 @@ def compile_dense(program: Any, path: pathlib.Path, instruction_set: Instruction
         # An index out of bounds in an OpenMP loop would end the process. Matrix products still use LibTorch's threads.
         "cpp.threads": 1,
     }
-    _store_weights_by_column(program)
+    store_weights_by_column(program)
+    copy_fixed_indices_as_slices(program)
     try:
         with torch.no_grad():
             torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=settings)
@@ -101,16 +103,6 @@ def compile_dense(program: Any, path: pathlib.Path, instruction_set: Instruction
         file.seek(library.header_offset)
         skipped = sum(_ZIP_ENTRY_HEADER.unpack(file.read(_ZIP_ENTRY_HEADER.size)))
         return {"offset": file.tell() + skipped, "bytes": library.file_size}
-
-
-def _store_weights_by_column(program: Any) -> None:
-    """MKL otherwise transposes a linear layer's weight in every call, which is a fifth of the time of 32 samples."""
-    names = program.graph_signature.inputs_to_parameters
-    for node in program.graph.nodes:
-        is_weight = all(user.target is torch.ops.aten.linear.default and user.args[1] is node for user in node.users)
-        if node.name in names and node.users and is_weight:
-            by_column = program.state_dict[names[node.name]].detach().t().contiguous().t()
-            program.state_dict[names[node.name]] = torch.nn.Parameter(by_column, requires_grad=False)
 
 
 def _refuse_dispatched_operators(calls: Any) -> None:
