@@ -72,13 +72,20 @@ sw_binary(
     ],
 )
 
-sw_binary(
-    name = "shardwright-serve",
+sw_library(
+    name = "serve_main",
     srcs = ["serve_main.cc"],
     copts = ["-O1"],
-    visibility = ["//visibility:public"],
+    visibility = ["//tests/cuda/rehearsal:__pkg__"],
     deps = [
         ":commands",
         "//server",
     ],
+    alwayslink = True,
+)
+
+sw_binary(
+    name = "shardwright-serve",
+    visibility = ["//visibility:public"],
+    deps = [":serve_main"],
 )

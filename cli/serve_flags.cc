@@ -97,7 +97,7 @@ void declare_server(FlagSet& flags, server::ServerOptions& options) {
                   limits.connections, 1, 1'000'000);
   add_size(flags, {"--max-request-size", "SIZE", "Default: 64MiB"}, limits.request_bytes,
            int64_t{1} << 30);
-  add_size(flags, {"--max-lookup-size", "SIZE", "Of the outputs of one lookup. Default: 256MiB"},
+  add_size(flags, {"--max-lookup-size", "SIZE", "Of the outputs of one lookup. Default: 128MiB"},
            limits.lookup_bytes, int64_t{1} << 40);
   add_size(flags,
            {"--buffer-memory", "SIZE", "For all requests and responses under way. Default: 512MiB"},

@@ -22,10 +22,11 @@ class GrpcExchange final : public Exchange {
   }
 
   InferRequest decode() override {
-    memory.resize(std::ssize(message_));
+    memory.resize(protobuf_decoding_bytes(message_));
     return decode_protobuf_request(message_);
   }
   int64_t encode(const InferRequest& request, const InferResponse& response) override {
+    memory.grow(protobuf_encoding_bytes(response));
     response_ = encode_protobuf_response(request, response);
     return std::ssize(response_);
   }
@@ -55,6 +56,7 @@ ServerReflectionResponse reflect(const ServerReflectionRequest& request) {
              file.pool()->FindFileContainingSymbol(request.file_containing_symbol()) == &file) {
     google::protobuf::FileDescriptorProto described;
     file.CopyTo(&described);
+    file.CopyJsonNameTo(&described);
     response.mutable_file_descriptor_response()->add_file_descriptor_proto(
         described.SerializeAsString());
   } else {

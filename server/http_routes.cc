@@ -133,6 +133,7 @@ class HttpExchange final : public Exchange {
         reply_(std::move(reply)) {}
 
   InferRequest decode() override {
+    memory.resize(json_decoding_bytes(body_));
     InferRequest request = decode_json_request(std::move(body_));
     request.model = model_.name();
     request.version = model_.version();
@@ -140,6 +141,7 @@ class HttpExchange final : public Exchange {
   }
 
   int64_t encode(const InferRequest& request, const InferResponse& response) override {
+    memory.grow(json_encoding_bytes(request, response));
     body_ = encode_json_response(request, response);
     return std::ssize(body_.bytes);
   }

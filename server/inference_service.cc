@@ -44,7 +44,8 @@ struct InferenceService::Request final : Job {
 
   Clock::time_point started;
   Clock::duration lookup_time = {};
-  Clock::duration run_time = {};  // With the lookups.
+  Clock::duration run_time = {};               // With the lookups.
+  std::shared_ptr<Reservation> lookup_memory;  // Its batch's.
   InferResponse response;
   std::optional<Status> failure;
 };
@@ -61,9 +62,11 @@ void require_version(const ModelVersion& serving, std::string_view version) {
          serving.number());
 }
 
-InferenceService::InferenceService(const ServerOptions& options, Backend& backend, Metrics& metrics)
+InferenceService::InferenceService(const ServerOptions& options, Backend& backend,
+                                   BufferBudget& buffers, Metrics& metrics)
     : options_(options),
       backend_(backend),
+      buffers_(buffers),
       metrics_(metrics),
       scheduler_(
           {options.rank ? 0 : count_workers(options), options.limits.queue, options.batching},
@@ -156,14 +159,16 @@ void InferenceService::run_together(std::span<Request* const> requests, const Mo
     if (requests.size() > 1 && model.count_batched_samples(inputs.back()) == 0)
       refuse("it must run alone");
   }
+  const auto memory = std::make_shared<Reservation>(buffers_);
   Clock::duration lookup_time = {};
   const LookUp within_limit = [&](size_t lookup, const Batch& batch) {
     const Clock::time_point begin = Clock::now();
-    if (const int64_t bytes = version.output_bytes(lookup, batch);
-        bytes > options_.limits.lookup_bytes) {
+    const int64_t bytes = version.output_bytes(lookup, batch);
+    if (bytes > options_.limits.lookup_bytes) {
       reject(Code::kTooLarge, "the request's lookups would give {}, but --max-lookup-size is {}",
              format_bytes(bytes), format_bytes(options_.limits.lookup_bytes));
     }
+    memory->grow(bytes);
     Outputs outputs = look_up(lookup, batch);
     lookup_time += Clock::now() - begin;
     return outputs;
@@ -177,6 +182,7 @@ void InferenceService::run_together(std::span<Request* const> requests, const Mo
     Request& request = *requests[r];
     request.response = {std::to_string(version.number()),
                         Signature::select(request.decoded, std::move(results[r]))};
+    request.lookup_memory = memory;
     request.failure.reset();
     request.lookup_time = lookup_time;
     request.run_time = Clock::now() - start;

@@ -18,7 +18,9 @@ class Exchange {
   Exchange(Protocol over, Reservation held) : protocol(over), memory(std::move(held)) {}
   virtual ~Exchange() = default;
 
-  // It frees the request's bytes.
+  // Both grow `memory` by all that they need, before they take it.
+  //
+  // This one frees the request's bytes.
   virtual InferRequest decode() = 0;
   // Keeps the bytes for send(), and returns how many they are.
   virtual int64_t encode(const InferRequest& request, const InferResponse& response) = 0;
@@ -36,7 +38,8 @@ class Exchange {
 // Any thread may call. Its arguments must outlive it.
 class InferenceService {
  public:
-  InferenceService(const ServerOptions& options, Backend& backend, Metrics& metrics);
+  InferenceService(const ServerOptions& options, Backend& backend, BufferBudget& buffers,
+                   Metrics& metrics);
 
   // Decodes on the caller's thread, and returns without waiting for the model.
   void infer(std::unique_ptr<Exchange> exchange);
@@ -56,6 +59,7 @@ class InferenceService {
 
   const ServerOptions& options_;
   Backend& backend_;
+  BufferBudget& buffers_;
   Metrics& metrics_;
   Scheduler scheduler_;
 };

@@ -1,5 +1,6 @@
 #include "shardwright/server/server.h"
 
+#include <malloc.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -44,6 +45,12 @@ void prepare_process(Limits& limits) {
   setenv("OMP_NUM_THREADS", "1", 0);
   setenv("GRPC_VERBOSITY", "NONE",
          0);  // Its lines have another form, and any client can cause some.
+
+  // By default glibc returns a request's activations to the system, and the next one faults them in
+  // again: a quarter of the time of a small DLRM at batch 512.
+  mallopt(M_MMAP_THRESHOLD, 8 << 20);
+  mallopt(M_TRIM_THRESHOLD, 32 << 20);
+  mallopt(M_MXFAST, 0);  // Small blocks are freed on other threads, and merging them later is slow.
 
   constexpr rlim_t kOtherDescriptors = 256;
   rlimit files{};
@@ -91,7 +98,7 @@ void serve(ServerOptions options, const OpenTables& open,
   } else {
     backend = std::make_unique<LocalBackend>(repository);
   }
-  InferenceService inference(options, *backend, metrics);
+  InferenceService inference(options, *backend, buffers, metrics);
   MetadataService metadata({options, repository, *backend, inference, metrics, buffers});
   const ShardEndpoint shards(options, repository);
   const Services services{options, credentials, buffers, metrics, inference, metadata, shards};

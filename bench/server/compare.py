@@ -17,14 +17,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torchrec import EmbeddingBagCollection
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.models.dlrm import DLRM
 
 from bench.lookup.package import install_package
 from bench.lookup.settings import positive
 from bench.lookup.torchrec_rival import require_fast_kernel
 from bench.packaged_dlrm import BOTTOM, DENSE_FEATURES, TOP, Inputs, make_inputs, make_tables
-from bench.server.servers import CORES, TOOL, Running, shardwright_server, triton
+from bench.server.servers import CORES, TOOL, Running, server_program, shardwright_server, triton
 from tools.interop.server import call, wait_for
 
 DENSE_LAYERS = {"Small": ([64, 16], [64, 1]), "Reference": (BOTTOM, TOP)}
@@ -44,12 +44,24 @@ def ask(server: Running, path: str, body: object = None) -> Any:
     return answer
 
 
-def logits_of(server: Running, inputs: Inputs) -> torch.Tensor:
+def as_json(inputs: Inputs) -> bytes:
     tensors = [
         {"name": name, "datatype": "FP32" if t.is_floating_point() else "INT64", "shape": t.shape, "data": t.tolist()}
         for name, t in tensors_of(inputs).items()
     ]
-    return torch.tensor(ask(server, "infer", {"inputs": tensors})["outputs"][0]["data"])
+    return json.dumps({"inputs": tensors}).encode()
+
+
+def logits_of(server: Running, inputs: Inputs) -> torch.Tensor:
+    return torch.tensor(ask(server, "infer", as_json(inputs))["outputs"][0]["data"])
+
+
+def write_batches(tables: list[EmbeddingBagConfig], samples: int, count: int, folder: Path) -> Path:
+    """For perf_analyzer."""
+    batches = (tensors_of(make_inputs(tables, samples)) for _ in range(count))
+    data = [{name: {"content": t.flatten().tolist(), "shape": t.shape} for name, t in each.items()} for each in batches]
+    (path := folder / f"{samples}.json").write_text(json.dumps({"data": data}))
+    return path
 
 
 def perf_analyzer(server: Running, protocol: str, data: Path, *flags: object) -> list[str]:
@@ -102,21 +114,14 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.manual_seed(0)
+    torch.set_num_threads(1)
     require_fast_kernel()
     print("| Dense layers | Measure | Protocol | Shardwright | Triton | Lead (range) |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         folder, tables = Path(scratch), make_tables()
         shardwright = install_package(folder)
-        command = folder / "package/shardwright/_server/shardwright-serve"
         os.environ["SHARDWRIGHT_LIBTORCH"] = torch.__path__[0]
-        for samples, count in BATCHES.items():
-            batches = (tensors_of(make_inputs(tables, samples)) for _ in range(count))
-            data = [
-                {name: {"content": t.flatten().tolist(), "shape": t.shape} for name, t in each.items()}
-                for each in batches
-            ]
-            (folder / f"{samples}.json").write_text(json.dumps({"data": data}))
-
+        data = {samples: write_batches(tables, samples, count, folder) for samples, count in BATCHES.items()}
         for name in options.dense or DENSE_LAYERS:
             model, example = (
                 DLRM(EmbeddingBagCollection(tables), DENSE_FEATURES, *DENSE_LAYERS[name]).eval(),
@@ -124,7 +129,7 @@ def main() -> None:
             )
             shardwright.package(model, example, folder / name / "dlrm")
             with (
-                shardwright_server(command, folder / name / "dlrm") as ours,
+                shardwright_server(server_program(folder), folder / name / "dlrm") as ours,
                 triton(model, *example, folder / name / "triton") as theirs,
             ):
                 torch.testing.assert_close(logits_of(ours, example), logits_of(theirs, example), rtol=0, atol=1e-5)
@@ -135,7 +140,7 @@ def main() -> None:
                         else (requests_per_cpu_second, "Requests a CPU second")
                     )
                     for protocol, shown in (("http", "HTTP"), ("grpc", "gRPC")):
-                        figures = compare(measure, (ours, theirs), protocol, folder / f"{samples}.json", options.rounds)
+                        figures = compare(measure, (ours, theirs), protocol, data[samples], options.rounds)
                         print(f"| {name} | {label}, batch {samples} | {shown} | {figures} |", flush=True)
 
 

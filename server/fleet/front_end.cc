@@ -55,9 +55,9 @@ void FrontEnd::run(Clock::time_point deadline, const Body& body) {
         return version->with_tables(&client,
                                     [&](const LookUp& look_up) { body(*version, look_up); });
       } catch (const StateLost&) {
-        router_.wake();
+        lock.lock();
+        router_.wake();  // Under the lock, so that its answer cannot come before the wait.
       }
-      lock.lock();
     } else if (!target_ && Clock::now() >= outage_.wait_until) {
       reject(Code::kUnavailable, "{}", outage_.reason);
     }

@@ -60,6 +60,14 @@ ModelVersion::ModelVersion(const VersionFiles& files, const ServerOptions& optio
     for (const OutputSpec& spec : model_->lookups()) selections_.push_back(tables_->select(spec));
     warm_up(nullptr, true);
   }
+  if (topology.compute_device == DeviceType::kCpu)
+    has_room_for_another_ &= table_bytes() <= host_device().available_bytes();
+}
+
+int64_t ModelVersion::table_bytes() const {
+  int64_t bytes = 0;
+  for (const Footprint& rank : footprints_) bytes += rank.table_bytes;
+  return bytes;
 }
 
 std::optional<int> ModelVersion::check_ranks(const Topology& topology) const {
@@ -154,9 +162,7 @@ void ModelVersion::warm_up(ShardClient* client, bool is_as_packaged) {
 
 void ModelVersion::report(Scrape& scrape) const {
   const std::string version = std::to_string(number_);
-  int64_t bytes = 0;
-  for (const Footprint& rank : footprints_) bytes += rank.table_bytes;
-  scrape.add({"table_bytes", "Shards that this process holds of a version."}, bytes,
+  scrape.add({"table_bytes", "Shards that this process holds of a version."}, table_bytes(),
              {{"version", version}});
   const auto add_misses = [&](const std::string& table, int64_t count) {
     scrape.add({"id_misses_total", "Raw ids that a table's id map did not have."}, count,

@@ -67,6 +67,7 @@ class ModelVersion {
  private:
   // Returns the rank whose shards this process holds, if any.
   std::optional<int> check_ranks(const Topology& topology) const;
+  int64_t table_bytes() const;
   void check_room(const Topology& topology, const ModelVersion* beside);
 
   const ServerOptions& options_;

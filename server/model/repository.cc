@@ -13,6 +13,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr size_t kMostVersions = 2;
+constexpr size_t kMostStates = 1024;  // Of one version. Every check lists them.
 constexpr Clock::duration kTick = 200ms;
 // After a failure that was the machine's and not the files'.
 constexpr Clock::duration kRetry = 30s;
@@ -52,7 +53,7 @@ void Repository::start() {
   if (!slots_.front().version->has_room_for_another()) {
     log_warning(
         "no_room_for_rollout",
-        {{"reason", "two versions do not fit --memory, so a roll-out needs a rolling restart"}});
+        {{"reason", "two versions do not fit in memory, so a roll-out needs a rolling restart"}});
   }
   watcher_.start(std::min(kTick, options_.poll), [this] { tick(); });
 }
@@ -208,7 +209,7 @@ void Repository::apply_updates(Slot& slot, const VersionFiles& files) {
     if (update == slot.bad_update) return;
     check_interrupt();
     if (RankShards* const shards = slot.version->shards()) {
-      while (shards->history_bytes() > kMaxHistoryBytes) {
+      while (shards->history_bytes() > kMaxHistoryBytes || shards->states().size() > kMostStates) {
         if (!shards->forget_oldest(Clock::now(), Clock::now() - kLease)) {
           return complain(printable(update.path.native()) +
                           " waits until the front ends have moved on to the updates before it");

@@ -23,4 +23,8 @@ InferRequest decode_json_request(HttpBody body);
 
 HttpBody encode_json_response(const InferRequest& request, const InferResponse& response);
 
+// The most memory that each of the two takes, with the body.
+int64_t json_decoding_bytes(const HttpBody& body);
+int64_t json_encoding_bytes(const InferRequest& request, const InferResponse& response);
+
 }  // namespace shardwright::server

@@ -296,6 +296,13 @@ class RequestReader {
 
 }  // namespace
 
+int64_t json_decoding_bytes(const HttpBody& body) {
+  // For each byte of "0,": 4 in the index of either parser, and 4 in a tensor.
+  constexpr int64_t kBytesPerJsonByte = 12;
+  const int64_t all = std::ssize(body.bytes);
+  return 2 * all + kBytesPerJsonByte * std::clamp<int64_t>(body.json_bytes.value_or(all), 0, all);
+}
+
 InferRequest decode_json_request(HttpBody body) {
   const int64_t json_bytes = body.json_bytes.value_or(std::ssize(body.bytes));
   if (json_bytes < 0 || json_bytes > std::ssize(body.bytes)) {

@@ -46,21 +46,38 @@ void append_element(const Datatype& type, const std::byte* element, std::string&
   }
 }
 
+bool is_binary(const InferRequest& request, size_t output) {
+  if (request.outputs.empty()) return request.has_binary_outputs;
+  return request.outputs[output].is_binary.value_or(request.has_binary_outputs);
+}
+
 }  // namespace
+
+int64_t json_encoding_bytes(const InferRequest& request, const InferResponse& response) {
+  constexpr int64_t kDescriptionBytes = 256;
+  int64_t bytes = kDescriptionBytes + std::ssize(request.model) + std::ssize(request.id);
+  for (size_t o = 0; o < response.outputs.size(); ++o) {
+    const DenseTensor& tensor = response.outputs[o];
+    const int64_t width = datatype_of(tensor.dtype).bytes;
+    const int64_t characters = width == 8 ? 25 : 16;  // As in "-1.17549435e-38,".
+    bytes += kDescriptionBytes + std::ssize(tensor.name) +
+             (is_binary(request, o) ? tensor.size_bytes : tensor.size_bytes / width * characters);
+  }
+  return bytes;
+}
 
 HttpBody encode_json_response(const InferRequest& request, const InferResponse& response) {
   HttpBody body{fmt::format(R"({{"model_name":{},"model_version":"{}","id":{},"outputs":[)",
                             json_string(request.model), response.version, json_string(request.id))};
   std::string& out = body.bytes;
+  out.reserve(json_encoding_bytes(request, response));
   std::vector<const DenseTensor*> binary;
   for (size_t o = 0; o < response.outputs.size(); ++o) {
     const DenseTensor& tensor = response.outputs[o];
     const Datatype& type = datatype_of(tensor.dtype);
     out += fmt::format(R"({}{{"name":{},"datatype":"{}","shape":[{}],)", o == 0 ? "" : ",",
                        json_string(tensor.name), type.name, fmt::join(tensor.shape, ","));
-    if (request.outputs.empty()
-            ? request.has_binary_outputs
-            : request.outputs[o].is_binary.value_or(request.has_binary_outputs)) {
+    if (is_binary(request, o)) {
       out += fmt::format(R"("parameters":{{"binary_data_size":{}}}}})", tensor.size_bytes);
       binary.push_back(&tensor);
       continue;

@@ -13,11 +13,17 @@ namespace {
 namespace pb = google::protobuf;
 using Wire = pb::internal::WireFormatLite;
 
+struct MessageSize {
+  int64_t fields = 0;
+  int64_t packed_bytes = 0;
+};
+
 // Returns false if the bytes are no message. No message type contains itself, which bounds the
 // depth.
-bool count_fields(pb::io::CodedInputStream& input, const pb::Descriptor& type, int64_t& count) {
+bool measure_fields(pb::io::CodedInputStream& input, const pb::Descriptor& type,
+                    MessageSize& size) {
   while (const uint32_t tag = input.ReadTag()) {
-    if (++count > kMaxProtobufFields) {
+    if (++size.fields > kMaxProtobufFields) {
       reject(Code::kTooLarge, "the message has more than {} fields; send arrays packed or raw",
              kMaxProtobufFields);
     }
@@ -25,14 +31,29 @@ bool count_fields(pb::io::CodedInputStream& input, const pb::Descriptor& type, i
     const pb::FieldDescriptor* const field = type.FindFieldByNumber(Wire::GetTagFieldNumber(tag));
     if (field == nullptr || field->message_type() == nullptr ||
         Wire::GetTagWireType(tag) != Wire::WIRETYPE_LENGTH_DELIMITED) {
+      const int begin = input.CurrentPosition();
       if (!Wire::SkipField(&input, tag)) return false;
+      if (field != nullptr && field->is_packable())
+        size.packed_bytes += input.CurrentPosition() - begin;
       continue;
     }
     const pb::io::CodedInputStream::Limit outer = input.ReadLengthAndPushLimit();
-    if (!count_fields(input, *field->message_type(), count)) return false;
+    if (!measure_fields(input, *field->message_type(), size)) return false;
     input.PopLimit(outer);
   }
   return true;
+}
+
+[[noreturn]] void refuse_message(const pb::Descriptor& type) {
+  refuse("the message is not a valid {}", type.full_name());
+}
+
+MessageSize measure(std::string_view bytes, const pb::Descriptor& type) {
+  pb::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(bytes.data()),
+                                 static_cast<int>(bytes.size()));
+  MessageSize size;
+  if (!measure_fields(input, type, size)) refuse_message(type);
+  return size;
 }
 
 Parameter to_parameter(const inference::Parameter& given) {
@@ -145,12 +166,20 @@ void write_message(const pb::Message& message, JsonWriter& json) {
 }  // namespace
 
 void parse_message(std::string_view bytes, pb::Message& message) {
-  pb::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(bytes.data()),
-                                 static_cast<int>(bytes.size()));
-  int64_t fields = 0;
-  if (count_fields(input, *message.GetDescriptor(), fields) && message.ParseFromString(bytes))
-    return;
-  refuse("the message is not a valid {}", message.GetTypeName());
+  measure(bytes, *message.GetDescriptor());
+  if (!message.ParseFromString(bytes)) refuse_message(*message.GetDescriptor());
+}
+
+int64_t protobuf_decoding_bytes(std::string_view bytes) {
+  // A packed byte can become 8, in an array that grows by doubling, and 8 more in a tensor.
+  const auto [fields, packed_bytes] = measure(bytes, *inference::ModelInferRequest::descriptor());
+  return 3 * std::ssize(bytes) + 256 * fields + 24 * packed_bytes;
+}
+
+int64_t protobuf_encoding_bytes(const InferResponse& response) {
+  int64_t bytes = 0;
+  for (const DenseTensor& output : response.outputs) bytes += 2 * output.size_bytes;
+  return bytes;
 }
 
 InferRequest decode_protobuf_request(std::string_view bytes) {

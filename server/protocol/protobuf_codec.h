@@ -23,6 +23,10 @@ void parse_message(std::string_view bytes, google::protobuf::Message& message);
 InferRequest decode_protobuf_request(std::string_view bytes);
 std::string encode_protobuf_response(const InferRequest& request, const InferResponse& response);
 
+// The most memory that each of the two takes, with the message's bytes.
+int64_t protobuf_decoding_bytes(std::string_view bytes);
+int64_t protobuf_encoding_bytes(const InferResponse& response);
+
 // As the HTTP routes give it. Protobuf's own JSON would put 64-bit numbers in quotes.
 std::string format_message(const google::protobuf::Message& message);
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "shardwright/core/arithmetic.h"
 #include "shardwright/core/text.h"
 #include "shardwright/server/protocol/status.h"
 
@@ -47,6 +48,7 @@ class BufferBudget {
       bytes_ = bytes;
     }
 
+    void grow(int64_t bytes) { resize(saturating_add(bytes_, bytes)); }
     void release() { budget_->used_bytes_ -= std::exchange(bytes_, 0); }
 
    private:

@@ -22,7 +22,7 @@ inline constexpr int64_t kMaxHistoryBytes = int64_t{128} << 20;
 
 struct Limits {
   int64_t request_bytes = int64_t{64} << 20;
-  int64_t lookup_bytes = int64_t{256} << 20;  // Of the outputs of one lookup.
+  int64_t lookup_bytes = int64_t{128} << 20;  // Of the outputs of one lookup.
   int64_t buffer_bytes = int64_t{512} << 20;  // Of all requests and responses that are under way.
   int queue = 1024;
   int connections = 1024;                               // For each protocol.

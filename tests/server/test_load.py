@@ -103,9 +103,9 @@ def test_idle_connections_cannot_keep_a_request_out(serve, folder):
 
 def test_slow_senders_are_dropped_and_their_buffers_freed(serve, folder):
     server = serve(folder, "--buffer-memory", "1MiB", "--transfer-seconds", 2)
-    large = json.dumps(request()).encode().ljust(600_000)
-    with connect(server, head(len(large)) + large[:-1]) as slow, grpc.insecure_channel(server.grpc) as channel:
-        wait_for(lambda: server.metric("buffer_bytes") == len(large) - 1)
+    large, sent = json.dumps(request()).encode().ljust(50_000), 600_000
+    with connect(server, head(sent + 1) + b" " * sent) as slow, grpc.insecure_channel(server.grpc) as channel:
+        wait_for(lambda: server.metric("buffer_bytes") == sent)
         status, answer = infer(server, large)
         assert status == 503 and "buffers of 1.00 MiB are full" in answer["error"]
         assert served_state(server) == (1, 0)
@@ -119,6 +119,7 @@ def test_slow_senders_are_dropped_and_their_buffers_freed(serve, folder):
         assert slow.recv(1) == b""
     wait_for(lambda: server.metric("buffer_bytes") == 0)
     assert infer(server, large)[0] == 200
+    assert "--buffer-memory is 1.00 MiB" in infer(server, large * 2)[1]["error"]
 
 
 def test_sigterm_fails_readiness_and_answers_what_has_begun(serve, folder):

@@ -38,3 +38,11 @@ python_extension(
     first = ["//tests/cuda:rehearsal_gpu"],
     target_compatible_with = ONLY_WITH_CUDA,
 )
+
+sw_binary(
+    name = "shardwright-serve",
+    deps = [
+        "//cli:serve_main",  # do not sort
+        "//tests/cuda:rehearsal_gpu",
+    ],
+)
