@@ -10,6 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.server.tables import served_state, write_version
+from tools.interop.server import Server
+
 
 def make_package(run, root, folder, *options):
     run(root / "tools/package", *options, "made", cwd=folder)
@@ -37,6 +40,13 @@ def test_the_command_runs_without_the_toolchain(run, root, package, toolchain):
     program = package / "bin/shardwright"
     run(program, "verify", root / "configs/criteo_kaggle.json", "--world-size", 2, "--max-rows", 100, env={})
     assert str(toolchain) not in run("ldd", program)
+
+
+def test_the_server_runs_without_the_toolchain(run, package, tmp_path):
+    write_version(package / "bin/shardwright", tmp_path, 1)
+    with Server(package / "bin/shardwright", tmp_path, env={}) as server:
+        assert served_state(server) == (1, 0)
+    assert os.environ["SHARDWRIGHT_CACHE"] not in run("ldd", package / "bin/shardwright-serve")
 
 
 def test_the_command_starts_processes_once_it_is_shown_libtorch(run, root, package, toolchain):

@@ -8,6 +8,9 @@ import zipfile
 
 import pytest
 
+from tests.server.tables import served_state, write_version
+from tools.interop.server import Server
+
 CONFIG = {"tables": [{"name": "movie", "num_embeddings": 1000, "embedding_dim": 64, "pooling_factors": [3]}]}
 PLAN_IN_PYTHON = """
 import importlib.util, shardwright
@@ -44,6 +47,10 @@ def check_installed(run, folder):
     run("shardwright", "verify", *inputs, **options)
     assert "needs torch, which is not" in run("shardwright", "verify", *inputs, "--processes", code=1, **options)
     assert "No such file" in run("shardwright", "plan", "missing.json", code=2, **options)
+
+    write_version(folder / "venv/bin/shardwright", folder / "ranker", 1)
+    with Server(folder / "venv/bin/shardwright", folder / "ranker", env=options["env"]) as server:
+        assert served_state(server) == (1, 0)
 
     printed = run("python", "-c", PLAN_IN_PYTHON, **options)
     assert "shardwright.shard_quant_model needs torch" in printed

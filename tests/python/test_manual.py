@@ -18,6 +18,11 @@ def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def commands(code):
+    lines = [code] if code.startswith("curl") else code.splitlines()
+    return filter(None, (shlex.split(line, comments=True) for line in lines))
+
+
 def run_blocks(found, run, command):
     """Returns what each block printed."""
     names, printed = {}, []
@@ -28,8 +33,8 @@ def run_blocks(found, run, command):
                 names = runpy.run_path("example.py", names)
                 printed.append(output.getvalue())
         if language == "sh":
-            for program, *arguments in filter(None, (shlex.split(line, comments=True) for line in code.splitlines())):
-                if program in ("shardwright", "tools/run"):
+            for program, *arguments in commands(code):
+                if program in ("shardwright", "tools/run") and arguments[0] != "serve":  # tests/server runs those.
                     printed.append(run(command, *arguments))
     return printed
 
