@@ -6,7 +6,6 @@ sw_library(
     name = "http_server",
     srcs = ["http_server.cc"],
     hdrs = ["http_server.h"],
-    copts = ["-O1"],
     implementation_deps = ["@server_libraries//:beast"],
     deps = [
         "//server/protocol:json",
@@ -25,7 +24,6 @@ sw_library(
         ["*.h"],
         exclude = ["http_server.h"],
     ),
-    copts = ["-O1"],
     deps = [
         ":http_server",
         "//core:internal",

@@ -72,6 +72,9 @@ class GrpcServer::Service final : public grpc::CallbackGenericService {
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5000);
     builder.SetMaxReceiveMessageSize(static_cast<int>(limits_.request_bytes));
     builder.SetResourceQuota(grpc::ResourceQuota().Resize(limits_.buffer_bytes));
+    // gRPC checks a message's size only after it has inflated all of it.
+    builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+    builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
     builder.RegisterCallbackGenericService(this);
     server_ = builder.BuildAndStart();
     if (!server_)

@@ -11,6 +11,7 @@
 namespace shardwright::server {
 namespace {
 
+constexpr std::string_view kInferPattern = "POST /v2/models/{}/infer";
 // Of every request but inference.
 constexpr int64_t kMaxSmallBodyBytes = 4096;
 
@@ -81,8 +82,6 @@ HttpResponse json_response(const google::protobuf::Message& message) {
 }
 
 HttpResponse index_response(const MetadataService& metadata, const std::string& body) {
-  if (std::ssize(body) > kMaxSmallBodyBytes)
-    reject(Code::kTooLarge, "the body is larger than {}", format_bytes(kMaxSmallBodyBytes));
   const std::optional<JsonValue> ready =
       body.empty() ? std::nullopt : parse_json(body, "the request").find("ready");
   const inference::RepositoryIndexResponse index =
@@ -161,9 +160,9 @@ class HttpExchange final : public Exchange {
 
 }  // namespace
 
-void HttpRoutes::admit(const HttpHead& head) {
-  if (services_.credentials.authenticates() &&
-      !parse_route(head).pattern.starts_with("GET /v2/health/")) {
+int64_t HttpRoutes::admit(const HttpHead& head) {
+  const std::string pattern = parse_route(head).pattern;
+  if (services_.credentials.authenticates() && !pattern.starts_with("GET /v2/health/")) {
     if (!services_.credentials.client_ca.empty() && !head.has_client_certificate) {
       reject(Code::kUnauthenticated, "the server needs a client certificate");
     }
@@ -173,6 +172,7 @@ void HttpRoutes::admit(const HttpHead& head) {
     shardwright::refuse("Content-Encoding is {}, but the server takes no compressed body",
                         in_quotes(head.content_encoding));
   }
+  return pattern == kInferPattern ? services_.options.limits.request_bytes : kMaxSmallBodyBytes;
 }
 
 void HttpRoutes::handle(const HttpHead& head, std::string body, Reservation memory, Reply reply) {
@@ -180,8 +180,7 @@ void HttpRoutes::handle(const HttpHead& head, std::string body, Reservation memo
   std::optional<int64_t> json_bytes;
   try {
     route = parse_route(head);
-    if (route.pattern != "POST /v2/models/{}/infer")
-      return reply(answer(services_.metadata, head, route, body));
+    if (route.pattern != kInferPattern) return reply(answer(services_.metadata, head, route, body));
     require_model(services_.options, route.model.name());
     json_bytes = json_bytes_of(head);
   } catch (const std::exception& error) {

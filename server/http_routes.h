@@ -12,7 +12,7 @@ class HttpRoutes final : public HttpHandler {
  public:
   explicit HttpRoutes(const Services& services) : services_(services) {}
 
-  void admit(const HttpHead& head) override;
+  int64_t admit(const HttpHead& head) override;
   void handle(const HttpHead& head, std::string body, Reservation memory, Reply reply) override;
   HttpResponse refuse(const Status& status) override;
 

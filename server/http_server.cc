@@ -13,6 +13,7 @@
 #include <deque>
 #include <future>
 #include <list>
+#include <ranges>
 #include <thread>
 
 #include "shardwright/core/process_limits.h"
@@ -73,7 +74,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   bool is_idle() const { return phase_ == Phase::kIdle; }
-  bool owes_response() const { return phase_ == Phase::kRunning || phase_ == Phase::kSending; }
+  bool is_running() const { return phase_ == Phase::kRunning; }
   Clock::time_point deadline() const { return deadline_; }
 
   // Whatever is pending ends with an error, which drops the connection.
@@ -133,6 +134,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
         input_.consume(parser_->put(input_.data(), error));
         if (error == http::error::need_more && input_.size() <= kMaxHeaderBytes) break;
         if (error) refuse_syntax(error);
+        check_body_size(parser_->get().body().size());
         memory_.resize(std::ssize(parser_->get().body()));
         if (parser_->is_header_done() && !head_ && admit())
           return write("HTTP/1.1 100 Continue\r\n\r\n", [this] { parse(); });
@@ -155,6 +157,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
     refuse("the request is not valid HTTP/1.1: {}", error.message());
   }
 
+  void check_body_size(uint64_t bytes) const {
+    if (bytes <= most_body_bytes_) return;
+    reject(Code::kTooLarge, "the body is larger than this route's limit of {}",
+           format_bytes(static_cast<int64_t>(most_body_bytes_)));
+  }
+
   // Returns whether the client waits for leave to send the body.
   bool admit() {
     auto& request = parser_->get();
@@ -166,7 +174,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     }
     head_->has_client_certificate =
         tls_ && SSL_get0_peer_certificate(tls_->native_handle()) != nullptr;
-    shared_.handler.admit(*head_);
+    most_body_bytes_ = shared_.handler.admit(*head_);
+    check_body_size(parser_->content_length().value_or(0));
     // No page of it is touched before its bytes arrive.
     request.body().reserve(parser_->content_length().value_or(0) + kJsonPaddingBytes);
     return !parser_->is_done() &&
@@ -224,6 +233,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   boost::beast::flat_buffer input_;
   std::optional<http::request_parser<http::string_body>> parser_;
   std::optional<HttpHead> head_;
+  uint64_t most_body_bytes_ = 0;
   Reservation memory_;
   std::string output_head_;
   HttpResponse response_;
@@ -257,6 +267,15 @@ void close_if(Loop& loop, const Predicate& holds) {
   }
 }
 
+// The queue bounds the connections whose requests are running. Beside those a few may always stay,
+// so that a probe has time to send its request.
+void close_oldest(Loop& loop) {
+  constexpr int kSpared = 32;
+  auto waiting = loop.connections | std::views::filter(std::not_fn(&Connection::is_running));
+  if (std::ranges::next(waiting.begin(), kSpared, waiting.end()) != waiting.end())
+    waiting.front()->close();
+}
+
 void enforce_deadlines(Loop& loop) {
   close_if(loop, [now = Clock::now()](const Connection& connection) {
     return connection.deadline() < now;
@@ -286,8 +305,7 @@ struct HttpServer::State {
         if (loop.connections.size() * loops.size() <=
             static_cast<size_t>(shared.limits.connections))
           return;
-        const auto oldest = std::ranges::find_if_not(loop.connections, &Connection::owes_response);
-        if (oldest != loop.connections.end()) (*oldest)->close();
+        close_oldest(loop);
       });
       accept();
     });

@@ -40,8 +40,8 @@ class HttpHandler {
 
   virtual ~HttpHandler() = default;
 
-  // Throws to refuse a request before its body is read.
-  virtual void admit(const HttpHead& head) = 0;
+  // Throws to refuse a request before its body is read. Returns the most that the body may have.
+  virtual int64_t admit(const HttpHead& head) = 0;
   virtual void handle(const HttpHead& head, std::string body, Reservation memory, Reply reply) = 0;
   // For a request that handle() will not see.
   virtual HttpResponse refuse(const Status& status) = 0;

@@ -94,7 +94,7 @@ void serve(ServerOptions options, const OpenTables& open,
   Repository repository(options, open);
   std::unique_ptr<Backend> backend;
   if (options.is_front_end()) {
-    backend = std::make_unique<FrontEnd>(options, credentials, repository);
+    backend = std::make_unique<FrontEnd>(options, credentials, repository, buffers);
   } else {
     backend = std::make_unique<LocalBackend>(repository);
   }

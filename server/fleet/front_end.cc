@@ -16,22 +16,27 @@ constexpr Clock::duration kRejoinTime = 2s;
 // And this long for live replicas to load a version that they have in common.
 constexpr Clock::duration kCatchUpTime = 30s;
 
-std::optional<int64_t> highest_version(const RankStates& rank) {
-  std::optional<int64_t> highest;
+// Of the versions up to that number.
+std::optional<HeldState> latest_state(const RankStates& rank, int64_t most = kUnlimited) {
+  std::optional<HeldState> latest;
   for (const ReplicaStates& replica : rank) {
     for (const HeldState& state : replica) {
-      if (!state.is_retired) highest = std::max(highest, std::optional(state.number));
+      if (state.is_retired || state.number > most) continue;
+      if (!latest ||
+          std::tie(state.number, state.updates) > std::tie(latest->number, latest->updates))
+        latest = state;
     }
   }
-  return highest;
+  return latest;
 }
 
 }  // namespace
 
 FrontEnd::FrontEnd(const ServerOptions& options, const Credentials& credentials,
-                   Repository& repository)
+                   Repository& repository, BufferBudget& buffers)
     : options_(options),
       repository_(repository),
+      buffers_(buffers),
       own_(options, repository),
       pool_(options, credentials, [this] { router_.wake(); }) {
   router_.start(kRouteInterval, [this] { route(); });
@@ -49,7 +54,7 @@ void FrontEnd::run(Clock::time_point deadline, const Body& body) {
   while (true) {
     if (const std::shared_ptr<const ModelVersion> version =
             target_ ? target_->version.lock() : nullptr) {
-      ReplicaClient client(pool_, own_, target_->state.state, deadline);
+      ReplicaClient client({pool_, own_, buffers_}, target_->state.state, deadline);
       lock.unlock();
       try {
         return version->with_tables(&client,
@@ -110,7 +115,9 @@ std::optional<FrontEnd::Target> FrontEnd::choose(const std::vector<HeldVersion>&
   const std::shared_ptr<ModelVersion>& version = versions[route->version];
   if (!is_sound_.contains(version)) {
     try {
-      is_sound_[version] = warm_up(*version, route->state);
+      // Only the state before the first update can be compared with a package's example.
+      const bool has_first = is_servable(routed[route->version], version->digest());
+      is_sound_[version] = warm_up(*version, has_first ? version->digest() : route->state.state);
     } catch (const std::exception&) {  // The shard servers failed, so it is tried again.
       return target_;
     }
@@ -119,10 +126,10 @@ std::optional<FrontEnd::Target> FrontEnd::choose(const std::vector<HeldVersion>&
   return Target{version, route->state};
 }
 
-bool FrontEnd::warm_up(ModelVersion& version, const HeldState& state) {
-  ReplicaClient client(pool_, own_, state.state, Clock::now() + kCatchUpTime);
+bool FrontEnd::warm_up(ModelVersion& version, uint64_t state) {
+  ReplicaClient client({pool_, own_, buffers_}, state, Clock::now() + kCatchUpTime);
   try {
-    version.warm_up(&client, state.updates == 0);
+    version.warm_up(&client, state == version.digest());
     return true;
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kUnavailable) throw;
@@ -131,12 +138,34 @@ bool FrontEnd::warm_up(ModelVersion& version, const HeldState& state) {
   }
 }
 
-void FrontEnd::ask_for_common_version(const HeldVersion& newest, const Survey& ranks) {
-  int64_t number = newest.version->number();
+bool FrontEnd::is_rejected(int64_t number) const {
+  return repository_.rejected().contains(number) ||
+         std::ranges::any_of(options_.shards, [&](const auto& rank) {
+           Replicas up = *pool_.replicas(rank.first);
+           std::erase_if(up, std::not_fn(&Replica::is_up));
+           return !up.empty() && std::ranges::all_of(up, [&](const auto& replica) {
+             return replica->has_rejected(number);
+           });
+         });
+}
+
+void FrontEnd::ask_for_common_state(const HeldVersion& newest, const Survey& ranks) {
+  HeldState wanted{.number = newest.version->number(), .updates = kUnlimited};
   for (const auto& [rank, states] : ranks)
-    number = std::min(number, highest_version(states).value_or(number));
-  repository_.want(number);
-  pool_.set_wanted(HeldState{number});
+    wanted.number = std::min(wanted.number, latest_state(states).value_or(wanted).number);
+  for (const int64_t number : repository_.listed()) {
+    if (number > wanted.number || is_rejected(number)) continue;
+    wanted.number = number;
+    break;
+  }
+  // The rank that has the fewest updates of it may be unable to apply the next.
+  for (const auto& [rank, states] : ranks) {
+    const std::optional<HeldState> latest = latest_state(states, wanted.number);
+    if (latest && latest->number == wanted.number && latest->updates < wanted.updates)
+      wanted = *latest;
+  }
+  own_.keep(wanted);
+  pool_.set_wanted(wanted);
 }
 
 std::pair<std::string, bool> FrontEnd::explain_outage(const ModelVersion& newest,
@@ -157,7 +186,7 @@ std::pair<std::string, bool> FrontEnd::explain_outage(const ModelVersion& newest
           return std::ranges::count(replica, newest.digest(), &HeldState::version) > 0;
         }))
       continue;
-    const bool has_number = highest_version(states) == newest.number();
+    const bool has_number = latest_state(states).value_or(HeldState{-1}).number == newest.number();
     return {fmt::format("rank {} {} version {}", rank,
                         has_number ? "has other weights, another plan or another device for"
                                    : "has not loaded",
@@ -178,13 +207,13 @@ void FrontEnd::route() {
   if (const std::shared_ptr<ModelVersion> version = next ? next->version.lock() : nullptr) {
     was_serving_ = Clock::now();
     repository_.keep(*version);
-    if (version->shards() != nullptr) own_.keep(next->state.number, next->state.state);
+    if (version->shards() != nullptr) own_.keep(next->state);
     pool_.set_wanted(next->state);
     if (!target_ || target_->state.state != next->state.state) {
       log_info("serving", {{"version", next->state.number}, {"updates", next->state.updates}});
     }
   } else {
-    ask_for_common_version(held.front(), ranks);
+    ask_for_common_state(held.front(), ranks);
     const auto [reason, lacks_replica] = explain_outage(*held.front().version, ranks);
     outage = {reason, was_serving_ + (lacks_replica ? kRejoinTime : kCatchUpTime)};
     if (reason != outage_.reason) log_warning("not_ready", {{"reason", reason}});

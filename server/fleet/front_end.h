@@ -18,7 +18,8 @@ namespace shardwright::server {
 // Its arguments must outlive it.
 class FrontEnd final : public Backend {
  public:
-  FrontEnd(const ServerOptions& options, const Credentials& credentials, Repository& repository);
+  FrontEnd(const ServerOptions& options, const Credentials& credentials, Repository& repository,
+           BufferBudget& buffers);
   ~FrontEnd() override { router_.stop(); }
 
   std::shared_ptr<const ModelVersion> serving() const override;
@@ -42,14 +43,17 @@ class FrontEnd final : public Backend {
   void route();
   Survey survey(const std::vector<HeldVersion>& held) const;
   std::optional<Target> choose(const std::vector<HeldVersion>& held, const Survey& ranks);
-  bool warm_up(ModelVersion& version, const HeldState& state);
-  void ask_for_common_version(const HeldVersion& newest, const Survey& ranks);
+  bool warm_up(ModelVersion& version, uint64_t state);
+  // By this process, or by every live replica of some rank.
+  bool is_rejected(int64_t number) const;
+  void ask_for_common_state(const HeldVersion& newest, const Survey& ranks);
   // Also says whether some rank has no replica at all.
   std::pair<std::string, bool> explain_outage(const ModelVersion& newest,
                                               const Survey& ranks) const;
 
   const ServerOptions& options_;
   Repository& repository_;
+  BufferBudget& buffers_;
   const ShardEndpoint own_;
 
   // The router's own.

@@ -16,13 +16,14 @@ constexpr double kForgiveness = 0.7;
 
 }  // namespace
 
-bool Replica::set_up(ReplicaStates states, bool is_draining) {
+bool Replica::set_up(ReplicaStates states, std::vector<int64_t> rejected, bool is_draining) {
   const std::lock_guard lock(mutex_);
   const bool was_up = is_up_.exchange(true);
   if (!was_up) log_info("replica_up", {{"rank", rank_}, {"address", address_}});
   latency_us_ = was_up ? latency_us_ * kForgiveness : 0;
   why_down_.clear();
   is_draining_ = is_draining;
+  rejected_ = std::move(rejected);
   states_.swap(states);
   return !was_up || states != states_;
 }
@@ -44,6 +45,11 @@ void Replica::set_lacking(uint64_t state) {
 ReplicaStates Replica::states() const {
   const std::lock_guard lock(mutex_);
   return states_;
+}
+
+bool Replica::has_rejected(int64_t number) const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::count(rejected_, number) > 0;
 }
 
 std::string Replica::why_down() const {

@@ -27,13 +27,14 @@ class Replica {
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
 
   // It has answered a check. Returns whether that told anything new.
-  bool set_up(ReplicaStates states, bool is_draining);
+  bool set_up(ReplicaStates states, std::vector<int64_t> rejected, bool is_draining);
   // Until it answers the next. Returns whether it was up.
   bool set_down(const std::string& reason);
   void set_lacking(uint64_t state);
 
   bool is_up() const { return is_up_; }
   ReplicaStates states() const;
+  bool has_rejected(int64_t number) const;
   std::string why_down() const;
 
   // Its share of the calls for a state, to be weighed against other replicas'. It is 0 if it cannot
@@ -55,6 +56,7 @@ class Replica {
 
   mutable std::mutex mutex_;  // Guards the rest.
   ReplicaStates states_;
+  std::vector<int64_t> rejected_;
   bool is_draining_ = false;
   std::string why_down_;
   double latency_us_ = 0;              // A moving average.

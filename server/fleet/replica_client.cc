@@ -196,6 +196,10 @@ class ReplicaClient::Round {
 
 void ReplicaClient::finish() {
   const std::span<const RankMessage> messages = std::exchange(messages_, {});
+  int64_t bytes = 0;
+  for (const RankMessage& message : messages)
+    bytes += std::ssize(message.request) + std::ssize(message.response);
+  memory_.resize(3 * bytes);  // Each is in the engine's buffer, in a message, and on the wire.
   Round round(*this);
   for (const RankMessage& message : messages) {
     if (pool_.has_rank(message.rank)) round.send(message);

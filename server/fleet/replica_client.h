@@ -16,10 +16,18 @@ struct StateLost : std::exception {};
 
 class ReplicaClient final : public ShardClient {
  public:
-  // `own` answers for the ranks that `pool` lacks.
-  ReplicaClient(ReplicaPool& pool, const ShardEndpoint& own, uint64_t state,
-                Clock::time_point deadline)
-      : pool_(pool), own_(own), state_(state), deadline_(deadline) {}
+  struct Context {
+    ReplicaPool& pool;
+    const ShardEndpoint& own;  // It answers for the ranks that the pool lacks.
+    BufferBudget& buffers;
+  };
+
+  ReplicaClient(const Context& context, uint64_t state, Clock::time_point deadline)
+      : pool_(context.pool),
+        own_(context.own),
+        memory_(context.buffers),
+        state_(state),
+        deadline_(deadline) {}
 
   // A larger request takes several rounds.
   int64_t room_bytes(int /*rank*/) const override { return int64_t{16} << 20; }
@@ -33,6 +41,7 @@ class ReplicaClient final : public ShardClient {
 
   ReplicaPool& pool_;
   const ShardEndpoint& own_;
+  Reservation memory_;
   const uint64_t state_;
   const Clock::time_point deadline_;
   std::span<const RankMessage> messages_;

@@ -42,7 +42,9 @@ struct Check {
       states.push_back(
           {held.number(), held.version(), held.state(), held.updates(), held.is_retired()});
     }
-    return replica->set_up(std::move(states), response.is_draining());
+    return replica->set_up(std::move(states),
+                           {response.rejected().begin(), response.rejected().end()},
+                           response.is_draining());
   }
 };
 
@@ -130,6 +132,7 @@ void ReplicaPool::check(const std::stop_token& stop) {
     if (const std::lock_guard lock(mutex_); wanted_) {
       request.set_version(wanted_->number);
       request.set_state(wanted_->state);
+      request.set_updates(wanted_->updates);
     }
     for (const auto& [rank, endpoints] : options_.shards) {
       const std::shared_ptr<const Replicas> all = replicas(rank);

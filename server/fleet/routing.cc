@@ -10,13 +10,6 @@ bool has(const ReplicaStates& replica, uint64_t state) {
   return std::ranges::find(replica, state, &HeldState::state) != replica.end();
 }
 
-bool is_servable(const RoutedVersion& version, uint64_t state) {
-  return std::ranges::all_of(version.ranks, [&](const RankStates* rank) {
-    return std::ranges::any_of(*rank,
-                               [&](const ReplicaStates& replica) { return has(replica, state); });
-  });
-}
-
 bool loses_no_replica(const RoutedVersion& version, uint64_t current, uint64_t next) {
   return std::ranges::all_of(version.ranks, [&](const RankStates* rank) {
     return std::ranges::all_of(*rank, [&](const ReplicaStates& replica) {
@@ -43,6 +36,13 @@ std::vector<Route> list_routes(std::span<const RoutedVersion> versions) {
 }
 
 }  // namespace
+
+bool is_servable(const RoutedVersion& version, uint64_t state) {
+  return std::ranges::all_of(version.ranks, [&](const RankStates* rank) {
+    return std::ranges::any_of(*rank,
+                               [&](const ReplicaStates& replica) { return has(replica, state); });
+  });
+}
 
 std::optional<Route> choose_route(std::span<const RoutedVersion> versions,
                                   std::optional<uint64_t> current, bool is_impatient) {

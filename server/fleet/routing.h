@@ -34,7 +34,10 @@ struct Route {
   HeldState state;
 };
 
-// A state can be served if each rank has a replica with it. The earlier of `versions` is better,
+// Whether each rank has a replica with that state.
+bool is_servable(const RoutedVersion& version, uint64_t state);
+
+// The earlier of `versions` is better,
 // and then the state with more updates. It leaves the `current` state only for a better one, and
 // only once every replica that has the current one has that too, unless it `is_impatient`.
 std::optional<Route> choose_route(std::span<const RoutedVersion> versions,

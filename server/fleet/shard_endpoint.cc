@@ -19,12 +19,12 @@ ReplicaStates ShardEndpoint::states() const {
   return states;
 }
 
-void ShardEndpoint::keep(int64_t number, uint64_t state) const {
+void ShardEndpoint::keep(const HeldState& wanted) const {
   for (const auto& [version, is_retired] : repository_.held()) {
-    if (version->shards() != nullptr && version->shards()->keep(state))
+    if (version->shards() != nullptr && version->shards()->keep(wanted.state))
       return repository_.keep(*version);
   }
-  repository_.want(number);
+  repository_.want(wanted.number, wanted.updates);
 }
 
 bool ShardEndpoint::serve(uint64_t state, const ShardRequest& request) const {
@@ -36,10 +36,14 @@ bool ShardEndpoint::serve(uint64_t state, const ShardRequest& request) const {
 std::string ShardEndpoint::check(std::string_view request, bool is_draining) const {
   shards::v1::CheckRequest wanted;
   parse_message(request, wanted);
-  if (wanted.has_version()) keep(wanted.version(), wanted.state());
+  if (wanted.has_version())
+    keep({.number = wanted.version(),
+          .state = wanted.state(),
+          .updates = std::max<int64_t>(wanted.updates(), 0)});
   shards::v1::CheckResponse response;
   response.set_rank(options_.rank.value());
   response.set_is_draining(is_draining);
+  for (const auto& [number, reason] : repository_.rejected()) response.add_rejected(number);
   for (const HeldState& held : states()) {
     shards::v1::CheckResponse::State& state = *response.add_states();
     state.set_number(held.number);

@@ -23,7 +23,7 @@ class ShardEndpoint {
 
   ReplicaStates states() const;
   // Renews the state's lease, or else asks for its version to be loaded.
-  void keep(int64_t number, uint64_t state) const;
+  void keep(const HeldState& wanted) const;
   // Returns false if no version has the state.
   bool serve(uint64_t state, const ShardRequest& request) const;
 

@@ -103,4 +103,14 @@ ModelInputs blank_sample(const ModelInputs& like) {
   return blank;
 }
 
+ModelInputs scale_floats(ModelInputs inputs, float factor) {
+  for (DenseTensor& tensor : inputs.tensors) {
+    if (tensor.type() != ScalarType::kFloat32) continue;
+    const std::vector<double> values = tensor.values();
+    std::ranges::transform(values, reinterpret_cast<float*>(resize_rows(tensor, tensor.rows())),
+                           [&](double value) { return static_cast<float>(value) * factor; });
+  }
+  return inputs;
+}
+
 }  // namespace shardwright::server

@@ -26,4 +26,7 @@ std::vector<std::vector<DenseTensor>> split_outputs(std::span<const DenseTensor>
 // One sample in the form of `like`, with empty bags and zeros.
 ModelInputs blank_sample(const ModelInputs& like);
 
+// With the fp32 tensors multiplied by `factor`.
+ModelInputs scale_floats(ModelInputs inputs, float factor);
+
 }  // namespace shardwright::server

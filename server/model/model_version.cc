@@ -24,6 +24,12 @@ ModelVersion::ModelVersion(const VersionFiles& files, const ServerOptions& optio
     if (!options.rank) dense.emplace(*files.package);
   }
   auto [model, sharding, weights] = open(files);
+  if (options.is_in_fleet() && weights->content_digest().empty()) {
+    refuse(
+        "{} has no checksums, by which a fleet tells versions apart; write it with `export` or "
+        "`quantize`",
+        printable(files.tables.native()));
+  }
   if (files.plan) sharding.sharding_plan = read_plan(*files.plan);
   if (options.is_in_fleet() && !sharding.sharding_plan && sharding.topology.world_size == 0 &&
       sharding.topology.memory_bytes.size() < 2) {
@@ -71,13 +77,16 @@ int64_t ModelVersion::table_bytes() const {
 }
 
 std::optional<int> ModelVersion::check_ranks(const Topology& topology) const {
-  const int highest =
-      options_.is_front_end() ? options_.shards.rbegin()->first : options_.rank.value_or(0);
-  if (highest >= topology.world_size) {
-    refuse("{} names rank {}, but the plan has {}", options_.rank ? "--rank" : "--shard", highest,
+  if (options_.rank >= topology.world_size) {
+    refuse("--rank names rank {}, but the plan has {}", *options_.rank,
            counted(topology.world_size, "rank"));
   }
   if (!options_.is_front_end()) return options_.rank;
+  for (const auto& [rank, endpoints] : options_.shards) {
+    if (std::ranges::count(ranks_, rank) > 0) continue;
+    log_warning("rank_unused",
+                {{"version", number_}, {"rank", rank}, {"reason", "the plan puts no shard on it"}});
+  }
   std::optional<int> own;
   for (const int rank : ranks_) {
     if (options_.shards.contains(rank)) continue;

@@ -18,16 +18,14 @@ constexpr Clock::duration kTick = 200ms;
 // After a failure that was the machine's and not the files'.
 constexpr Clock::duration kRetry = 30s;
 
-// Whether loading `now` would lead through what has been `loaded`.
-bool continues(const VersionFiles& now, const VersionFiles& loaded) {
-  return now.number == loaded.number && now.stamp == loaded.stamp &&
-         std::ranges::mismatch(loaded.updates, now.updates).in1 == loaded.updates.end();
+bool is_same_version(const VersionFiles& a, const VersionFiles& b) {
+  return a.number == b.number && a.stamp == b.stamp;
 }
 
-Stamp stamp_with_updates(const VersionFiles& files) {
-  Stamp stamp = files.stamp + files.updates_problem;
-  for (const UpdateEntry& update : files.updates) stamp += update.stamp;
-  return stamp;
+// Whether loading `now` would lead through what has been `loaded`.
+bool continues(const VersionFiles& now, const VersionFiles& loaded) {
+  return is_same_version(now, loaded) &&
+         std::ranges::mismatch(loaded.updates, now.updates).in1 == loaded.updates.end();
 }
 
 void warn_of_other_keys(const ModelVersion& old, const ModelVersion& next) {
@@ -75,49 +73,94 @@ void Repository::tick() {
 
 void Repository::scan() {
   std::unique_lock lock(mutex_);
-  const std::optional<int64_t> wanted = std::exchange(wanted_, std::nullopt);
+  const std::optional<Wanted> wanted = std::exchange(wanted_, std::nullopt);
   lock.unlock();
   scanned_ = Clock::now();
-  const std::vector<VersionFiles> listed = list_versions(options_.path);
-  const auto files_of = [&](int64_t number) {
-    const auto found = std::ranges::find(listed, number, &VersionFiles::number);
-    return found == listed.end() ? nullptr : &*found;
-  };
-
+  std::vector<VersionFiles> listed = list_versions(options_.path);
   lock.lock();
-  const auto discarded =
-      std::ranges::find_if(slots_, [](const Slot& slot) { return slot.discarded.has_value(); });
+  listed_.swap(listed);
+  std::erase_if(failures_, [&](const auto& entry) { return files_of(entry.first) == nullptr; });
   lock.unlock();
-  if (discarded != slots_.end()) {
-    const VersionFiles* const files = files_of(discarded->files.number);
-    if (files != nullptr && files->stamp == discarded->files.stamp)
-      record_failure(*files, *discarded->discarded);
-    drop(*discarded);
-  }
+
+  drop_discarded();
   // The lower ones get their updates too, since front ends may not have left them yet.
   for (Slot& slot : slots_) {
     const VersionFiles* const files = files_of(slot.files.number);
     if (files != nullptr && continues(*files, slot.files)) apply_updates(slot, *files);
   }
   const Slot* newest = nullptr;
-  for (auto files = listed.begin(); files != listed.end() && newest == nullptr; ++files) {
+  for (auto files = listed_.begin(); files != listed_.end() && newest == nullptr; ++files) {
     newest = find_or_load(*files, nullptr);
   }
   if (newest == nullptr) return;
+  put_first(*newest);
+  if (wanted) load_wanted(*wanted);
+  reload_if_in_use();
+}
 
-  lock.lock();
-  const auto first = std::ranges::find(slots_, newest->version, &Slot::version);
-  if (first != slots_.begin()) warn_of_other_keys(*slots_.front().version, *newest->version);
-  slots_.splice(slots_.begin(), slots_, first);
-  for (Slot& slot : slots_) {
-    slot.is_retired = &slot != newest && (slot.files.number >= newest->files.number ||
-                                          files_of(slot.files.number) == nullptr);
-  }
-  std::erase_if(failures_, [&](const auto& entry) { return files_of(entry.first) == nullptr; });
+const VersionFiles* Repository::files_of(int64_t number) const {
+  const auto found = std::ranges::find(listed_, number, &VersionFiles::number);
+  return found == listed_.end() ? nullptr : &*found;
+}
+
+void Repository::drop_discarded() {
+  std::unique_lock lock(mutex_);
+  const auto slot =
+      std::ranges::find_if(slots_, [](const Slot& each) { return each.discarded.has_value(); });
   lock.unlock();
+  if (slot == slots_.end()) return;
+  const VersionFiles files = slot->files;
+  const Error error = *slot->discarded;
+  drop(*slot);
+  record_failure(files, error);
+}
 
-  if (wanted && *wanted < newest->files.number && files_of(*wanted) != nullptr) {
-    if (const Slot* slot = find_or_load(*files_of(*wanted), newest)) keep(*slot->version);
+void Repository::put_first(const Slot& slot) {
+  const std::lock_guard lock(mutex_);
+  const auto first = std::ranges::find(slots_, slot.version, &Slot::version);
+  if (first != slots_.begin()) warn_of_other_keys(*slots_.front().version, *slot.version);
+  slots_.splice(slots_.begin(), slots_, first);
+  for (Slot& other : slots_) {
+    const VersionFiles* const files = files_of(other.files.number);
+    const bool is_replaced =
+        other.files.number == slot.files.number && !continues(*files, other.files);
+    other.is_retired = &other != &slot && (files == nullptr || is_replaced);
+  }
+}
+
+void Repository::load_wanted(const Wanted& wanted) {
+  const Slot& newest = slots_.front();
+  const VersionFiles* const files = files_of(wanted.number);
+  if (files == nullptr || wanted.number > newest.files.number) return;
+  const Slot* slot = find_or_load(*files, &newest);
+  const auto has_forgotten = [&](const Slot& each) {
+    const RankShards* const shards = each.version->shards();
+    return each.files.number != wanted.number ||
+           (shards != nullptr && shards->states().front().updates > wanted.updates);
+  };
+  // Another rank is stuck at an update that lies before this one's history.
+  if (slot != nullptr && std::ranges::all_of(slots_, has_forgotten) &&
+      wanted.updates < std::ssize(files->updates)) {
+    VersionFiles earlier = *files;
+    earlier.updates.resize(wanted.updates);
+    slot = try_load(earlier, &newest);
+  }
+  if (slot != nullptr) keep(*slot->version);
+}
+
+void Repository::reload_if_in_use() {
+  std::unique_lock lock(mutex_);
+  const Slot& lower = slots_.back();
+  const VersionFiles* const files = files_of(lower.files.number);
+  if (lower.files.number == slots_.front().files.number || lower.used < Clock::now() - kLease ||
+      files == nullptr || continues(*files, lower.files)) {
+    return;
+  }
+  lock.unlock();
+  // The highest version makes room for it, since front ends have no use for that one.
+  if (const Slot* const slot = try_load(*files, &lower)) {
+    keep(*slot->version);
+    put_first(*slot);
   }
 }
 
@@ -125,20 +168,35 @@ Repository::Slot* Repository::find_or_load(const VersionFiles& files, const Slot
   for (Slot& slot : slots_) {
     if (continues(files, slot.files)) return &slot;
   }
-  const auto failed = failures_.find(files.number);
-  try {
-    if (failed == failures_.end() || failed->second.stamp != stamp_with_updates(files) ||
-        Clock::now() >= failed->second.retry) {
-      if (Slot* const slot = load(files, spared)) return slot;
-    }
-  } catch (const std::exception& error) {
-    check_interrupt();
-    record_failure(files, error);
-  }
+  if (Slot* const slot = try_load(files, spared)) return slot;
   // If its files have been damaged, what was loaded from them goes on.
   const auto loaded = std::ranges::find_if(
       slots_, [&](const Slot& slot) { return slot.files.number == files.number; });
   return loaded == slots_.end() ? nullptr : &*loaded;
+}
+
+Stamp Repository::stamp_of_attempt(const VersionFiles& files) const {
+  // Updates can fail a load only by being fewer than those that have been applied.
+  const bool is_held = std::ranges::any_of(
+      slots_, [&](const Slot& slot) { return is_same_version(slot.files, files); });
+  Stamp stamp = files.stamp;
+  for (const UpdateEntry& update : is_held ? files.updates : std::vector<UpdateEntry>())
+    stamp += update.stamp;
+  return is_held ? stamp + files.updates_problem : stamp;
+}
+
+Repository::Slot* Repository::try_load(const VersionFiles& files, const Slot* spared) {
+  const auto failed = failures_.find(files.number);
+  if (failed != failures_.end() && failed->second.stamp == stamp_of_attempt(files) &&
+      Clock::now() < failed->second.retry)
+    return nullptr;
+  try {
+    return load(files, spared);
+  } catch (const std::exception& error) {
+    check_interrupt();
+    record_failure(files, error);
+    return nullptr;
+  }
 }
 
 Repository::Slot* Repository::load(const VersionFiles& files, const Slot* spared) {
@@ -151,15 +209,13 @@ Repository::Slot* Repository::load(const VersionFiles& files, const Slot* spared
   slot.files.updates.clear();
   apply_updates(slot, files);
   for (const Slot& other : slots_) {
-    const bool loses_updates = other.files.number == files.number &&
-                               other.files.stamp == files.stamp &&
+    const bool loses_updates = is_same_version(other.files, files) &&
                                slot.files.updates.size() < other.files.updates.size();
-    if (loses_updates && !slot.reported.empty())
+    if (loses_updates && (files.has_gap || slot.files.updates.size() < files.updates.size()))
       refuse("an update that was applied has been damaged or removed: {}", slot.reported);
   }
-  if (std::ranges::none_of(list_versions(options_.path), [&](const VersionFiles& now) {
-        return now.number == files.number && now.stamp == files.stamp;
-      })) {
+  if (std::ranges::none_of(list_versions(options_.path),
+                           [&](const VersionFiles& now) { return is_same_version(now, files); })) {
     refuse("the files of version {} changed while they were being loaded", files.number);
   }
   slot.newest = Clock::now();
@@ -181,7 +237,7 @@ void Repository::record_failure(const VersionFiles& files, const std::exception&
   Failure& failure = failures_[files.number];
   if (failure.status.message != status.message)
     log_warning("version_rejected", {{"version", files.number}, {"reason", status.message}});
-  failure = {stamp_with_updates(files), may_pass ? Clock::now() + kRetry : Clock::time_point::max(),
+  failure = {stamp_of_attempt(files), may_pass ? Clock::now() + kRetry : Clock::time_point::max(),
              status};
 }
 
@@ -271,6 +327,13 @@ std::map<int64_t, std::string> Repository::rejected() const {
   return causes;
 }
 
+std::vector<int64_t> Repository::listed() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<int64_t> numbers(listed_.size());
+  std::ranges::transform(listed_, numbers.begin(), &VersionFiles::number);
+  return numbers;
+}
+
 void Repository::keep(const ModelVersion& version) {
   const std::lock_guard lock(mutex_);
   for (Slot& slot : slots_) {
@@ -278,9 +341,9 @@ void Repository::keep(const ModelVersion& version) {
   }
 }
 
-void Repository::want(int64_t number) {
+void Repository::want(int64_t number, int64_t updates) {
   const std::lock_guard lock(mutex_);
-  wanted_ = number;
+  wanted_ = {number, updates};
   const auto slot =
       std::ranges::find_if(slots_, [&](const Slot& each) { return each.files.number == number; });
   if (slot != slots_.end()) slot->used = Clock::now();
@@ -291,7 +354,7 @@ void Repository::discard(const ModelVersion& version, const Error& error) {
   for (Slot& slot : slots_) {
     if (slot.version.get() == &version && !slot.discarded) slot.discarded = error;
   }
-  wanted_ = version.number();
+  wanted_ = {version.number(), kUnlimited};
 }
 
 void Repository::report(Scrape& scrape) const {

@@ -42,11 +42,13 @@ class Repository {
   std::vector<HeldVersion> held() const;
   // By number, the cause for each folder that was passed over.
   std::map<int64_t, std::string> rejected() const;
+  // The numbers of all folders, the highest first.
+  std::vector<int64_t> listed() const;
 
   // Renews a version's lease.
   void keep(const ModelVersion& version);
   // Asks for a version or an update that is missing here.
-  void want(int64_t number);
+  void want(int64_t number, int64_t updates);
   // Treats a version as one that did not load.
   void discard(const ModelVersion& version, const Error& error);
 
@@ -66,12 +68,25 @@ class Repository {
     Clock::time_point retry;
     Status status;
   };
+  struct Wanted {
+    int64_t number = 0;
+    int64_t updates = 0;
+  };
 
   void tick();
   void scan();
-  // Null if the version cannot be had now.
+  const VersionFiles* files_of(int64_t number) const;
+  void drop_discarded();
+  void put_first(const Slot& slot);
+  void load_wanted(const Wanted& wanted);
+  // Follows changes to the files of a lower version, if front ends still use that.
+  void reload_if_in_use();
+
+  // These return null if the version cannot be had now. Making room does not drop `spared`.
   Slot* find_or_load(const VersionFiles& files, const Slot* spared);
+  Slot* try_load(const VersionFiles& files, const Slot* spared);
   Slot* load(const VersionFiles& files, const Slot* spared);
+  Stamp stamp_of_attempt(const VersionFiles& files) const;
   void record_failure(const VersionFiles& files, const std::exception& error);
   bool make_room(const Slot* spared);
   void apply_updates(Slot& slot, const VersionFiles& files);
@@ -86,11 +101,12 @@ class Repository {
   std::atomic<int64_t> load_failures_ = 0;
   std::atomic<int64_t> update_failures_ = 0;
 
-  // Only the loading thread changes the first two, apart from Slot::used and Slot::discarded.
+  // Only the loading thread changes the first three, apart from Slot::used and Slot::discarded.
   mutable std::mutex mutex_;
   std::list<Slot> slots_;
   std::map<int64_t, Failure> failures_;
-  std::optional<int64_t> wanted_;
+  std::vector<VersionFiles> listed_;
+  std::optional<Wanted> wanted_;
 
   Periodic watcher_;
 };

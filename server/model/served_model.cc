@@ -1,7 +1,6 @@
 #include "shardwright/server/model/served_model.h"
 
 #include <algorithm>
-#include <array>
 
 #include "shardwright/server/model/batching.h"
 
@@ -69,11 +68,21 @@ std::optional<std::string> ServedModel::enable_batching(const LookUp& look_up) {
     if (count_samples(example) == 0)
       return "the example's inputs do not all have a row for each sample";
     const Results alone = forward(example, look_up);
+    // The blank sample changes a mean over the batch, the second copy a sum, and the scaled ones
+    // a maximum or a minimum.
+    std::vector<ModelInputs> parts = {blank_sample(example), example, example};
+    for (const float factor : {100.0F, -100.0F}) {
+      try {
+        const ModelInputs scaled = scale_floats(example, factor);
+        forward(scaled, look_up);
+        parts.push_back(scaled);
+      } catch (const Error& error) {  // The model may refuse such values.
+        if (error.kind() != ErrorKind::kInvalidInput) throw;
+      }
+    }
     try {
-      // The blank sample changes a mean over the batch, and the second copy a sum.
-      const std::vector<Results> together =
-          forward_batched(std::array{blank_sample(example), example, example}, look_up);
-      for (const Results& copy : std::span(together).subspan(1)) dense_->compare(copy, alone);
+      const std::vector<Results> together = forward_batched(parts, look_up);
+      for (const Results& copy : std::span(together).subspan(1, 2)) dense_->compare(copy, alone);
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kUnavailable) throw;
       return error.kind() == ErrorKind::kInternal

@@ -58,6 +58,7 @@ void list_updates(const fs::path& folder, VersionFiles& version) {
       complain(path, "is ignored; updates are 1.safetensors, 2.safetensors and so on");
     }
   }
+  version.has_gap = true;  // Unless the loop below ends.
   if (error && error != std::errc::no_such_file_or_directory)
     return complain(folder, "cannot be read: " + error.message());
   for (const auto& [number, path] : numbered) {
@@ -67,6 +68,7 @@ void list_updates(const fs::path& folder, VersionFiles& version) {
     if (numbered.count(number) > 1) return complain(path, "has the same number as another update");
     version.updates.push_back({path, stamp_of(path)});
   }
+  version.has_gap = false;
 }
 
 VersionFiles describe_folder(int64_t number, const fs::path& folder) {

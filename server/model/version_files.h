@@ -30,6 +30,7 @@ struct VersionFiles {
 
   std::vector<UpdateEntry> updates;  // 1, 2, and so on, up to the first gap.
   std::string updates_problem;       // Why some file of the folder is not among them.
+  bool has_gap = false;              // If so, that file is an update.
 };
 
 // The highest number first. A checkpoint or a package is version 1. Throws if there is none.

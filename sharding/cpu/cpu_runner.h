@@ -32,6 +32,7 @@ class CpuRunner final : public Runner {
 
   // For a caller whose client changes from call to call.
   void send_through(ShardClient& client) { context_.client = &client; }
+  int64_t buffer_bytes() const { return input_dist_.buffer_bytes(); }
 
  private:
   // Fills matrices_ for the batch that is bound. Returns the number of skipped ids.

@@ -43,6 +43,11 @@ class InputDist {
 
   const LookupPlan& plan() const { return plan_; }
   const BoundBatch& batch() const { return batch_; }
+  // What it keeps for the next call.
+  int64_t buffer_bytes() const {
+    return requests_.capacity_bytes() + responses_.capacity_bytes() +
+           static_cast<int64_t>(owners_.capacity() * sizeof(int32_t));
+  }
   const Sent& sent(const ShardRoute& route) const { return sent_[route.sent_index]; }
   int64_t response_rows(const ShardRoute& route) const {
     return route.routing.response_rows(sent(route).source.bags, sent(route).ids);

@@ -6,6 +6,8 @@
 
 namespace shardwright {
 
+constexpr int64_t kMostKeptBytes = int64_t{2} << 20;
+
 struct RemoteTables::Workspace {
   explicit Workspace(const RemoteTables& tables)
       : runner(tables.plan_, {nullptr, tables.options_, nullptr, *tables.output_pool_},
@@ -40,6 +42,8 @@ auto RemoteTables::with_workspace(const Batch& batch, const Body& body) const {
   if (!workspace) workspace = std::make_unique<Workspace>(*this);
   std::optional<Batch> copy;
   auto result = body(workspace->runner, *default_weights_.add_to(batch, copy));
+  // Many calls run at once, and each workspace keeps the buffers of its largest batch.
+  if (workspace->runner.buffer_bytes() > kMostKeptBytes) return result;
   const std::lock_guard lock(mutex_);
   idle_.push_back(std::move(workspace));
   return result;

@@ -34,6 +34,7 @@ class RankBuffers {
   }
 
   std::span<std::byte> operator[](size_t i) const { return regions_[i]; }
+  int64_t capacity_bytes() const { return capacity_; }
 
  private:
   Memory memory_;

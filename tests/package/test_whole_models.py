@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import shardwright
@@ -315,3 +316,25 @@ def test_the_server_takes_no_half_package_and_no_update_of_a_compiled_tie(towers
         assert_close(tuple(outputs.values()), sharded_towers(1)(*tower_inputs(4)), 1e-5)
         for words in ("an earlier version is a package", "which no update reaches", "takes offsets"):
             assert words in server.log()
+
+
+def test_a_package_that_misses_its_example_is_never_served(ranker, command, tmp_path):
+    shutil.copytree(ranker, tmp_path / "1")
+    example = tmp_path / "1/example.safetensors"
+    with safe_open(example, "pt") as file:
+        tensors, metadata = load_file(example), {"keys": file.metadata()["keys"]}
+    save_file(tensors | {"scores": tensors["scores"] + 1}, tmp_path / "changed", metadata)
+    (tmp_path / "changed").replace(example)
+    manifest = json.loads((tmp_path / "1/package.json").read_text())
+    manifest["checksums"]["example.safetensors"] = shardwright._native.package_file_checksum(str(example))
+    (tmp_path / "1/package.json").write_text(json.dumps(manifest))
+    (tmp_path / "1/updates").mkdir()
+    update = {"pooled._embedding_module/item": (WIDE_IDS[:1], torch.ones(1, 8))}
+    shardwright.save_update(update, tmp_path / "1/updates/1.safetensors")
+
+    with pytest.raises(RuntimeError, match="but PyTorch's was"):
+        Server(command, tmp_path)
+    flags = [tmp_path, "--world-size", 1]
+    with Server(command, *flags, "--rank", 0) as shard, Server(command, *flags, f"--shard=0={shard.grpc}") as front:
+        wait_for(lambda: "but PyTorch's was" in front.log())
+        assert shard.metric("version_updates") == 1 and not front.is_ready()

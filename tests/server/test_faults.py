@@ -102,9 +102,6 @@ class Faults:
             flip_a_bit(path, key)
         else:
             path.write_bytes(path.read_bytes()[:-5])
-        for older in self._folder.glob("*/BROKEN"):
-            shutil.rmtree(older.parent)
-        path.with_name("BROKEN").touch()
         path.parent.rename(self._folder / str(number))
 
     def newest(self):

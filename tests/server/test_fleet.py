@@ -6,8 +6,19 @@ import signal
 import time
 
 import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
-from tests.server.tables import PLAN, flip_a_bit, infer, served_state, write_checkpoint, write_update, write_version
+from tests.server.tables import (
+    PLAN,
+    flip_a_bit,
+    infer,
+    served_state,
+    update_path,
+    write_checkpoint,
+    write_update,
+    write_version,
+)
 from tools.interop.server import wait_for
 
 
@@ -44,9 +55,7 @@ def test_a_stopped_replica_is_hedged_and_a_restarted_one_rejoins(fleet):
 
 def test_a_roll_out_waits_for_every_rank_and_may_bring_another_plan(fleet, command, folder):
     front, ((replica,), _) = fleet(replicas=1)
-    write_checkpoint(command, folder / ".2/model.safetensors", 2)
-    flip_a_bit(folder / ".2/model.safetensors", "seen")  # Only rank 1 reads that table.
-    (folder / ".2").rename(folder / "2")
+    write_version_that_one_rank_rejects(command, folder, 2, "seen")
     wait_for(lambda: replica.metric("serving_version") == 2 and front.log().count("event=version_loaded") == 2)
     time.sleep(4)  # By now only the front end's lease keeps the first state.
     assert served_state(front) == (1, 0)
@@ -102,3 +111,47 @@ def test_a_front_end_says_what_is_wrong_with_a_replica(serve, folder, plan, tmp_
     for wrong, words in ((zero, "it serves rank 0"), (other, "another plan"), (serve(folder), "no shard server")):
         front = serve(folder, "--plan", plan, f"--shard=0={zero.grpc}", f"--shard=1={wrong.grpc}")
         wait_for(lambda front=front, words=words: words in infer(front)[1]["error"], words)
+
+
+def write_version_that_one_rank_rejects(command, folder, number, key):
+    write_checkpoint(command, folder / ".draft/model.safetensors", number)
+    flip_a_bit(folder / ".draft/model.safetensors", key)
+    (folder / ".draft").rename(folder / str(number))
+
+
+def test_a_fleet_finds_the_highest_version_that_no_rank_rejects_and_follows_its_updates(fleet, command, folder):
+    write_version_that_one_rank_rejects(command, folder, 2, "user")
+    write_version_that_one_rank_rejects(command, folder, 3, "seen")
+    for update in (1, 2):
+        write_update(folder, 1, update)
+    front, _ = fleet(replicas=1)
+    assert served_state(front) == (1, 2)
+    update_path(folder, 1, 2).rename(update_path(folder, 1, "2.bad"))
+    wait_for(lambda: served_state(front) == (1, 1))
+
+
+def test_a_rank_goes_back_to_an_update_that_it_has_forgotten(serve, folder, plan, tmp_path):
+    write_update(folder, 1, 1)
+    behind = shutil.copytree(folder, tmp_path / "behind/ranker")
+    write_update(folder, 1, 2)
+    ranks = [
+        serve(own, "--plan", plan, "--rank", rank, "--keep-seconds", 0) for rank, own in enumerate((folder, behind))
+    ]
+    time.sleep(4)
+    front = serve(folder, "--plan", plan, *(f"--shard={rank}={each.grpc}" for rank, each in enumerate(ranks)))
+    wait_for(front.is_ready)
+    assert served_state(front) == (1, 1) and ranks[0].log().count("event=version_loaded") == 2
+    write_update(behind, 1, 2)
+    wait_for(lambda: served_state(front) == (1, 2))
+
+
+def test_a_plan_may_shrink_but_a_checkpoint_needs_checksums(fleet, command, folder):
+    front, _ = fleet(replicas=1)
+    whole = {"sharding_type": "table_wise", "ranks": [0]}
+    write_version(command, folder, 2, plan={"plan": {"ebc": {"user": whole, "item": whole}, "ec": {"seen": whole}}})
+    wait_for(lambda: served_state(front) == (2, 0))
+    with safe_open(folder / "2/model.safetensors", "np") as file:
+        config = {"shardwright.config": file.metadata()["shardwright.config"]}
+    (folder / "3").mkdir()
+    save_file(load_file(folder / "2/model.safetensors"), folder / "3/model.safetensors", config)
+    wait_for(lambda: "has no checksums" in front.log())

@@ -78,6 +78,13 @@ def test_sizes_are_refused_before_the_body_comes(serve, folder):
         with connect(server, sent) as connection:
             assert connection.recv(12) == b"HTTP/1.1 %d" % status
     assert infer(server, b" " * 3_000_000)[0] == 413
+    with connect(server, b"GET /v2/health/live HTTP/1.1\r\nContent-Length: 5000\r\n\r\n") as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+    with (
+        grpc.insecure_channel(server.grpc, compression=grpc.Compression.Gzip) as channel,
+        pytest.raises(grpc.RpcError, match="gzip"),
+    ):
+        service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(service_pb2.ModelInferRequest(id="x" * 1000))
     with grpc.insecure_channel(server.grpc) as channel, pytest.raises(grpc.RpcError, match="larger than max"):
         service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(service_pb2.ModelInferRequest(id="x" * 2**21))
 
@@ -99,6 +106,15 @@ def test_idle_connections_cannot_keep_a_request_out(serve, folder):
         idle = [stack.enter_context(connect(server, head(100) * (index % 2))) for index in range(200)]
         assert served_state(server) == (1, 0)
         assert idle[0].recv(1) == b""
+
+
+def test_a_probe_gets_in_while_every_connection_waits_for_an_answer(serve, folder):
+    server, body = serve(folder, "--max-connections", 8, "--max-batch-size", 100, *HOLD), json.dumps(request()).encode()
+    with contextlib.ExitStack() as stack:
+        for _ in range(20):
+            stack.enter_context(connect(server, head(len(body)) + body))
+        wait_for(lambda: server.metric("queue_depth") == 20)
+        assert server.is_ready()
 
 
 def test_slow_senders_are_dropped_and_their_buffers_freed(serve, folder):

@@ -58,6 +58,8 @@ def test_examples(root, run, command, serve, tmp_path, monkeypatch, capsys):
     bodies = [with_rows(*sizes) for sizes in ((1, 1), (2, 2), (3, 3), (1, 2), (2, 1))]
     with ThreadPoolExecutor(3) as pool:
         for together, body in zip(pool.map(lambda body: infer(batched, body)[1], bodies[:3]), bodies, strict=False):
-            assert together["outputs"][0]["data"] == pytest.approx(infer(front, body)[1]["outputs"][0]["data"], abs=1e-5)
+            assert together["outputs"][0]["data"] == pytest.approx(
+                infer(front, body)[1]["outputs"][0]["data"], abs=1e-5
+            )
         assert batched.metric("batch_requests_count") == 1
         assert [status for status, _ in pool.map(lambda body: infer(batched, body), bodies[3:])] == [400, 400]
