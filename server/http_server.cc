@@ -338,6 +338,7 @@ HttpServer::HttpServer(const Endpoint& address, const Context& context)
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): if it cannot stop its threads, the process must end.
 HttpServer::~HttpServer() {
   drain();
   for (Loop& loop : state_->loops) {

@@ -18,13 +18,23 @@ def bazel(*arguments: str) -> str:
     return result.stdout
 
 
-def include_root() -> Path:
-    """A folder in which "shardwright/<package>/<file>.h" names the checkout's file."""
-    folder = Path(bazel("info", "output_base").strip(), "include")
+def _folder_for(name: str, target: Path) -> Path:
+    folder = Path(bazel("info", "output_base").strip(), name)
     folder.mkdir(exist_ok=True)
     if not (folder / "shardwright").is_symlink():
-        (folder / "shardwright").symlink_to(ROOT)
+        (folder / "shardwright").symlink_to(target)
     return folder
+
+
+def include_root() -> Path:
+    """A folder in which "shardwright/<package>/<file>.h" names the checkout's file."""
+    return _folder_for("include", ROOT)
+
+
+def generated_root() -> Path:
+    """The same for the headers that protoc writes."""
+    bazel("build", "//server/protocol:generated")
+    return _folder_for("generated", Path(bazel("info", "bazel-bin").strip()))
 
 
 def clang_flags(includes: Path) -> dict[str, list[str]]:
@@ -34,6 +44,7 @@ def clang_flags(includes: Path) -> dict[str, list[str]]:
         query.append("--config=cuda")  # Adds the sources that need CUDA's headers.
     common = ["-I", str(includes), "-iquote", str(ROOT), f"--gcc-toolchain={ENV}"]
     common.append(f"--sysroot={ENV}/x86_64-conda-linux-gnu/sysroot")
+    common += ["-isystem", str(generated_root())]
     sources = {}
     for action in json.loads(bazel("aquery", *query))["actions"]:
         arguments = action["arguments"]
@@ -44,7 +55,7 @@ def clang_flags(includes: Path) -> dict[str, list[str]]:
             elif flag == "-isystem" and value.startswith("third_party/"):
                 flags += [flag, value]
         sources[arguments[arguments.index("-c") + 1]] = flags + common
-    return sources
+    return {source: flags for source, flags in sources.items() if not source.startswith("bazel-out/")}
 
 
 def main() -> None:

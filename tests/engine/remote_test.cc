@@ -108,7 +108,7 @@ class History : public Remote {
     return *fleet_;
   }
 
-  void update(std::vector<int64_t> ids, float value) {
+  void update(const std::vector<int64_t>& ids, float value) {
     const std::vector<float> values(2 * ids.size(), value);
     const TableUpdate update{
         "t", view_of(ids),

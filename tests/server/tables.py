@@ -30,11 +30,11 @@ BAGS = {"user": [[1], [2**62 + 3]], "item": [[1, 40, 7], []], "seen": [[40], [1,
 
 
 def weights(version, updates=0, rows=ROWS):
-    """No two versions, updates, tables or places have the same value in a hot row."""
+    """A hot row differs in every state. Sums of three are exact in any order, up to version 5,000."""
     tables = {}
     for index, key in enumerate(KEYS):
         tables[key] = np.arange(rows * DIM, dtype=np.float32).reshape(rows, DIM) + 1000 * version + 300 * index
-        tables[key][HOT_IDS] += updates / 64
+        tables[key][HOT_IDS, 0] += updates
     return tables
 
 
@@ -117,7 +117,7 @@ def infer(server, body=None, headers=None):
 def state_of(answer, rows=ROWS):
     """The version and the updates of an answer to `request()`, which must be those of one state throughout."""
     outputs, version = outputs_of(answer), int(answer["model_version"])
-    updates = round((outputs["ebc/user"][0] - expected(version)["ebc/user"][0]) * 64)
+    updates = round(outputs["ebc/user"][0] - expected(version)["ebc/user"][0])
     assert outputs == expected(version, updates, rows=rows), f"the answer mixes states: {answer}"
     return version, updates
 
