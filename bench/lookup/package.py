@@ -23,3 +23,8 @@ def install_package(scratch: Path) -> ModuleType:
     )
     sys.path.insert(0, str(target))
     return importlib.import_module("shardwright")
+
+
+def server_program(scratch: Path) -> Path:
+    """That of the wheel which `install_package` put there."""
+    return scratch / "package/shardwright/_server/shardwright-serve"

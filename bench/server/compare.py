@@ -20,12 +20,12 @@ import torch
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.models.dlrm import DLRM
 
-from bench.lookup.package import install_package
+from bench.lookup.package import install_package, server_program
 from bench.lookup.settings import positive
 from bench.lookup.torchrec_rival import require_fast_kernel
 from bench.packaged_dlrm import BOTTOM, DENSE_FEATURES, TOP, Inputs, make_inputs, make_tables
-from bench.server.servers import CORES, TOOL, Running, server_program, shardwright_server, triton
-from tools.interop.server import call, wait_for
+from bench.server.servers import CORES, TOOL, Running, shardwright_server, triton
+from tools.interop.server import call, json_request, wait_for
 
 DENSE_LAYERS = {"Small": ([64, 16], [64, 1]), "Reference": (BOTTOM, TOP)}
 BATCHES = {1: 2000, 32: 300, 512: 30}  # By batch size: how many different ones are sent in turn.
@@ -45,11 +45,7 @@ def ask(server: Running, path: str, body: object = None) -> Any:
 
 
 def as_json(inputs: Inputs) -> bytes:
-    tensors = [
-        {"name": name, "datatype": "FP32" if t.is_floating_point() else "INT64", "shape": t.shape, "data": t.tolist()}
-        for name, t in tensors_of(inputs).items()
-    ]
-    return json.dumps({"inputs": tensors}).encode()
+    return json.dumps(json_request(tensors_of(inputs))).encode()
 
 
 def logits_of(server: Running, inputs: Inputs) -> torch.Tensor:

@@ -19,11 +19,11 @@ import torch
 from torchrec import EmbeddingBagCollection
 from torchrec.models.dlrm import DLRM
 
-from bench.lookup.package import install_package
+from bench.lookup.package import install_package, server_program
 from bench.lookup.settings import positive
 from bench.packaged_dlrm import BOTTOM, DENSE_FEATURES, TOP, make_inputs, make_tables
 from bench.server.compare import as_json, perf_analyzer, write_batches
-from bench.server.servers import Running, server_program
+from bench.server.servers import Running
 from tools.interop.server import Server, memory_of
 
 

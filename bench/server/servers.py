@@ -60,11 +60,6 @@ class _FromTensors(torch.nn.Module):  # type: ignore[misc]
         return self.model(dense, KeyedJaggedTensor(self.keys, values, lengths=lengths))
 
 
-def server_program(scratch: Path) -> Path:
-    """That of the wheel which `install_package` put there."""
-    return scratch / "package/shardwright/_server/shardwright-serve"
-
-
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])

@@ -16,7 +16,7 @@ from torch import nn
 import shardwright
 from tests.python.managed_models import WIDE_IDS, hashed_map, managed, raw_batch, sorted_map
 from tests.python.models import assert_close, seeded
-from tools.interop.server import Server, wait_for
+from tools.interop.server import Server, json_request, wait_for
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="packages need PyTorch 2.13")
 
@@ -271,13 +271,8 @@ def test_a_folder_with_other_files_and_an_example_of_one_sample_are_refused(tmp_
 
 def served(server, **inputs):
     """The status, and the outputs or the error."""
-    words = {torch.float32: "FP32", torch.int64: "INT64"}
-    tensors = [
-        {"name": name, "datatype": words[t.dtype], "shape": t.shape, "data": t.tolist()} for name, t in inputs.items()
-    ]
-    status, answer = server.call(
-        f"/v2/models/{server.name}/infer", {"inputs": tensors, "parameters": {"keys": "item,seen"}}
-    )
+    body = json_request(inputs) | {"parameters": {"keys": "item,seen"}}
+    status, answer = server.call(f"/v2/models/{server.name}/infer", body)
     if status != 200:
         return status, answer["error"]
     return status, {each["name"]: torch.tensor(each["data"]).view(each["shape"]) for each in answer["outputs"]}

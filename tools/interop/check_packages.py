@@ -1,4 +1,4 @@
-"""Trains two models on real data, packages them, and scores them with the command alone.
+"""Trains two models on real data, packages them, and scores them with the command and with a fleet.
 
 One is TorchRec's DLRM on raw Criteo ids, with managed collision. The other is a two-tower MovieLens model in plain
 PyTorch. It prints Markdown, and fails if a package's outputs or AUC stray from its model's.
@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -25,9 +26,10 @@ from torchrec.models.dlrm import DLRM
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionCollection, MCHManagedCollisionModule
 
-from bench.lookup.package import install_package
+from bench.lookup.package import install_package, server_program
 from tools.interop.check_criteo import DENSE_COLUMNS, SPARSE_COLUMNS
 from tools.interop.command import Shardwright
+from tools.interop.server import Server, json_request, wait_for
 from tools.interop.trained_check import make_repeatable, train
 
 MOST_DIFFERENCE, MOST_AUC_LOSS, REQUESTS, HISTORY = 1e-5, 0.002, 100_000, 20
@@ -155,6 +157,27 @@ def count_mixed_answers(served: Any, sources: list[Any], arguments: Arguments, r
     return f"{counts[0]:,} and {counts[1]:,} answers of the two versions and no other, over {len(reloads)} reloads"
 
 
+def score_on_a_fleet(trained: Trained, package: Path, program: Path) -> torch.Tensor:
+    """Two shard servers and a front end that may batch, with requests of five samples from four clients."""
+
+    def score(first: int) -> list[float]:
+        arguments = trained.arguments_of(trained.held_out[first : first + 5])
+        if (features := arguments.pop("sparse_features", None)) is not None:
+            arguments |= {"values": features.values(), "lengths": features.lengths()}
+        status, answer = front.call("/v2/models/model/infer", json_request(arguments))
+        if status != 200:
+            sys.exit(f"error: {answer}")
+        return list(answer["outputs"][0]["data"])
+
+    flags = [package, "--name", "model", "--world-size", 2, "--max-batch-size", 64]
+    with Server(program, *flags, "--rank", 0) as zero, Server(program, *flags, "--rank", 1) as one:
+        shards = [f"--shard=0={zero.grpc}", f"--shard=1={one.grpc}"]
+        with Server(program, *flags, *shards) as front, ThreadPoolExecutor(4) as clients:
+            wait_for(front.is_ready)
+            parts = clients.map(score, range(0, len(trained.held_out), 5))
+            return torch.tensor([each for part in parts for each in part])
+
+
 def check(trained: Trained, shardwright: ModuleType, command: Shardwright, folder: Path) -> str:
     arguments, example = trained.arguments_of(trained.held_out), trained.arguments_of(trained.held_out[:4])
     tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
@@ -169,6 +192,9 @@ def check(trained: Trained, shardwright: ModuleType, command: Shardwright, folde
     if difference > MOST_DIFFERENCE or abs(before - after) > MOST_AUC_LOSS:
         sys.exit(f"error: {trained.name} differs by {difference:.1e}, and its AUC goes from {before} to {after}")
 
+    served = score_on_a_fleet(trained, folder / "INT8", server_program(folder))
+    torch.testing.assert_close(served, scores["INT8"].flatten(), rtol=0, atol=MOST_DIFFERENCE)
+
     shardwright.package(trained.earlier, example, folder / "earlier")
     versions, loaded = [folder / "earlier", folder / "INT8"], shardwright.load(folder / "INT8", world_size=4)
     print("Packages:", count_mixed_answers(loaded, versions, example, lambda each: shardwright.reload(loaded, each)))
@@ -180,7 +206,8 @@ def check(trained: Trained, shardwright: ModuleType, command: Shardwright, folde
             sharded, files, example, lambda each: shardwright.reload(sharded, each, dense_layers="load")
         ),
     )
-    return f"| {trained.name} | {len(trained.labels):,} | {difference:.1e} | {before:.4f} | {after:.4f} |"
+    aucs = " | ".join(f"{each:.4f}" for each in (before, after, auc(served, trained.labels)))
+    return f"| {trained.name} | {len(trained.labels):,} | {difference:.1e} | {aucs} |"
 
 
 def main() -> None:
@@ -190,7 +217,10 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["SHARDWRIGHT_LIBTORCH"] = torch.__path__[0]
     make_repeatable()
-    lines = ["| Model | Held-out samples | Largest difference in FP32 | The model's AUC | In INT8 |", "|---" * 5 + "|"]
+    lines = [
+        "| Model | Held-out samples | Largest difference in FP32 | The model's AUC | In INT8 | Served |",
+        "|---" * 6 + "|",
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         shardwright, command = install_package(Path(scratch)), Shardwright.built()
         for trained in (train_dlrm(options.criteo), train_two_towers(options.ratings)):

@@ -30,6 +30,15 @@ def memory_of(process: int, field: str) -> int:
     return int(found[1]) * 1024
 
 
+def json_request(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """For PyTorch's fp32 and int64 tensors, by name."""
+    inputs = [
+        {"name": name, "datatype": "FP32" if t.is_floating_point() else "INT64", "shape": t.shape, "data": t.tolist()}
+        for name, t in tensors.items()
+    ]
+    return {"inputs": inputs}
+
+
 class Server:
     """It has loaded its model when the constructor returns. A restart keeps its ports."""
 
