@@ -11,6 +11,11 @@
 #include "shardwright/tests/support/expect_unsharded.h"
 #include "shardwright/tests/support/scratch_folder.h"
 
+// Protobuf's headers mark an array's spare room, but its library, which has no sanitizer, fills
+// that without unmarking it. No other container here is marked.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" const char* __asan_default_options() { return "detect_container_overflow=0"; }
+
 namespace shardwright {
 namespace {
 
