@@ -115,9 +115,21 @@ class BenchCommand final : public ServingCommand {
     const ShardResult sharded = workload.shard();
     Latency latency;
     int64_t output_bytes = 0;
+    ServingStats served;
     ranks_.look_up(sharded.model, [&] {
       if (batches.empty()) return;
-      latency = time_forward(sharded.model, batches, timing_, ranks_);
+      const bool spills = total_of(sharded.model.stats()).spilled_bytes > 0;
+      // A row cache is far larger than the CPU's, so with one no random batch is used twice.
+      if (spills && batch_paths_.empty()) batches.resize(1);
+      ServingStats warm;
+      TimingOptions timing = timing_;
+      timing.before_call = [&](int64_t calls) {
+        if (calls == timing_.warmup_calls) warm = sharded.model.stats();
+        if (spills && batch_paths_.empty())
+          batches.front() = make_random_batch(workload.model, {seeds_.bits()});
+      };
+      latency = time_forward(sharded.model, batches, timing, ranks_);
+      served = sharded.model.stats().since(warm);
       output_bytes = size_of(sharded.model.forward(batches.front()));
     });
     int64_t batch_bytes = 0;
@@ -130,6 +142,7 @@ class BenchCommand final : public ServingCommand {
                        std::llround(latency.p50_us * 1000)});
     if (ranks_.rank() != 0) return kExitSuccess;
 
+    const std::optional<double> hit_rate = total_of(served).hit_rate();
     if (shared_.json) {
       JsonWriter json;
       json.begin_object().field("version", kFormatVersion);
@@ -138,6 +151,9 @@ class BenchCommand final : public ServingCommand {
       json.field("instruction_set", kernels).field("batches", batches.size());
       write_latency(latency, json);
       json.field("batch_bytes", batch_bytes).field("output_bytes", output_bytes);
+      if (hit_rate) json.field("hit_rate", *hit_rate);
+      if (!served.disk_reader.empty())
+        json.field("disk_reader", served.disk_reader).field("direct_io", served.direct_io);
       if (ranks_.in_group()) write_processes(processes, json);
       fmt::print("{}", json.field("peak_memory_bytes", peak_bytes).end().finish());
       return kExitSuccess;
@@ -149,12 +165,17 @@ class BenchCommand final : public ServingCommand {
                latency.ids_per_second / 1e6);
     fmt::print("Memory      peak {}, with {} of batches and {} of output\n",
                format_bytes(peak_bytes), format_bytes(batch_bytes), format_bytes(output_bytes));
+    if (hit_rate) {
+      fmt::print("Row cache   {:.1f}% hits{}{}{}\n", 100 * *hit_rate,
+                 served.disk_reader.empty() ? "" : ", read with ", served.disk_reader,
+                 served.direct_io ? " and O_DIRECT" : "");
+    }
     if (ranks_.in_group()) print_processes(processes);
     return kExitSuccess;
   }
 
  private:
-  std::vector<Batch> make_batches(const Workload& workload) const {
+  std::vector<Batch> make_batches(const Workload& workload) {
     std::vector<Batch> batches;
     batches.reserve(batch_paths_.size());
     for (const std::string& path : batch_paths_)
@@ -163,20 +184,20 @@ class BenchCommand final : public ServingCommand {
     const int64_t most =
         timing_.calls ? saturating_add(*timing_.calls, timing_.warmup_calls) : 20'000;
     const bool shared = workload.options.topology.serving == Serving::kSameBatch;
-    Random seeds(static_cast<uint64_t>(shared_.seed) + (shared ? 0 : ranks_.rank()));
+    seeds_ = Random(static_cast<uint64_t>(shared_.seed) + (shared ? 0 : ranks_.rank()));
     for (int64_t bytes = 0;
          std::ssize(batches) < most && (bytes < kRandomBatchBytes || batches.size() < 2);) {
-      bytes += size_of(batches.emplace_back(make_random_batch(workload.model, {seeds.bits()})));
+      bytes += size_of(batches.emplace_back(make_random_batch(workload.model, {seeds_.bits()})));
     }
     if (ranks_.rank() == 0) {
-      note("No --input: using random batches ({}, seed {}) with Zipf ids.\n", batches.size(),
-           shared_.seed);
+      note("No --input: using random batches (seed {}) with Zipf ids.\n", shared_.seed);
     }
     return batches;
   }
 
   std::vector<std::string> batch_paths_;
   TimingOptions timing_;
+  Random seeds_{0};
 };
 
 }  // namespace

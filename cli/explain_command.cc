@@ -61,7 +61,12 @@ std::string format_json(const PlanBreakdown& plan, const PlanDiff* diff) {
   for (const TableBreakdown& table : plan.tables) {
     json.begin_object(JsonLayout::kOneLine).field("name", table.name);
     write_placement(table.placement, json);
-    json.field("time_ms", table.time_ms).field("bytes", table.bytes).end();
+    json.field("time_ms", table.time_ms).field("bytes", table.bytes);
+    if (table.placement.spills()) {
+      json.field("spilled_bytes", table.spilled_bytes).field("cache_bytes", table.cache_bytes);
+      json.field("hit_rate", table.hit_rate);
+    }
+    json.end();
   }
   json.end();
   if (diff != nullptr) write_diff(plan, *diff, json);
@@ -124,6 +129,7 @@ class ExplainCommand final : public Command {
   PlanBreakdown examine_earlier(Config config, const Topology& current) const {
     const ShardingPlan plan = read_plan(*against_path_);
     config.topology.memory_bytes.clear();
+    config.topology.host_memory_bytes.reset();
     config.topology.world_size = 0;
     const int own_size = topology_for_plan(config.topology, plan).world_size;
     config.topology.world_size =

@@ -41,13 +41,17 @@ Latency time_calls(const std::function<void(size_t)>& call, std::span<const Call
   ProgressLine line("Timing");
   const ProgressCallback progress = ranks.rank() == 0 ? line.callback() : nullptr;
 
-  size_t next = 0;
-  for (int64_t i = 0; i < options.warmup_calls; ++i) call(next++ % sizes.size());
+  int64_t made = 0;
+  const auto next_batch = [&] {
+    if (options.before_call) options.before_call(made);
+    return made++ % sizes.size();
+  };
+  for (int64_t i = 0; i < options.warmup_calls; ++i) call(next_batch());
 
   // Ranks that share their batches must make equally many calls, so rank 0's clock decides.
   if (!options.calls && ranks.in_group() && serving == Serving::kSameBatch) {
     const Clock::time_point start = Clock::now();
-    for (int64_t i = 0; i < kFewestCalls; ++i) call(next++ % sizes.size());
+    for (int64_t i = 0; i < kFewestCalls; ++i) call(next_batch());
     const double each = std::chrono::duration<double>(Clock::now() - start).count() / kFewestCalls;
     options.calls =
         ranks.gather({std::max<int64_t>(std::llround(options.seconds / each), kFewestCalls)})[0][0];
@@ -59,7 +63,7 @@ Latency time_calls(const std::function<void(size_t)>& call, std::span<const Call
   int64_t ids = 0;
   while (options.calls ? std::ssize(times_us) < *options.calls
                        : std::ssize(times_us) < kFewestCalls || total_us < options.seconds * 1e6) {
-    const size_t b = next++ % sizes.size();
+    const size_t b = next_batch();
     const Clock::time_point start = Clock::now();
     call(b);
     times_us.push_back(std::chrono::duration<double, std::micro>(Clock::now() - start).count());

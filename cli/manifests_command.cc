@@ -89,6 +89,10 @@ class ManifestsCommand final : public Command {
     fleet_.model_flags = {fmt::format("--device={}", topology.compute_device),
                           fmt::format("--output-dtype={}", topology.output_dtype),
                           fmt::format("--bad-ids={}", shared_.runtime.bad_ids)};
+    if (shared_.runtime.files.mmap) fleet_.model_flags.emplace_back("--mmap");
+    if (const DiskReader reader = shared_.runtime.files.disk_reader;
+        reader != FileOptions().disk_reader)
+      fleet_.model_flags.push_back(fmt::format("--disk-reader={}", reader));
     if (!topology.memory_bytes.empty())
       fleet_.model_flags.push_back(
           fmt::format("--memory={}B", fmt::join(topology.memory_bytes, "B,")));
@@ -103,8 +107,11 @@ class ManifestsCommand final : public Command {
             "warning: rank {} has no room for two versions, so a roll-out needs a rolling "
             "restart.\n",
             rank);
+      const int64_t bytes =
+          has_room ? rollout_bytes(footprints[rank]) : footprints[rank].total_bytes();
       fleet_.ranks.push_back(
-          {rank, has_room ? rollout_bytes(footprints[rank]) : footprints[rank].total_bytes()});
+          {rank,
+           saturating_add(bytes, saturating_mul(footprints[rank].host_bytes, has_room ? 2 : 1))});
     }
   }
 

@@ -67,6 +67,11 @@ void declare_server(FlagSet& flags, server::ServerOptions& options) {
               options.poll, 0.01);
   add_seconds(flags, {"--drain-seconds", "X", "How long it serves on after SIGTERM. Default: 1"},
               options.drain, 0);
+  flags.add({.names = "--warmup-input",
+             .value_name = "FILE",
+             .help = "A batch with which each version warms its row caches; repeatable",
+             .repeatable = true},
+            [&options](const std::string& path) { options.warmup_inputs.emplace_back(path); });
 
   flags.section("ACROSS MACHINES");
   flags.add_whole({"--rank", "R", "Be a shard server, with what the plan puts on rank R"},

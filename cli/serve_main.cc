@@ -5,6 +5,7 @@
 #include "shardwright/cli/program.h"
 #include "shardwright/cli/serve_flags.h"
 #include "shardwright/cli/workload.h"
+#include "shardwright/formats/batch_file.h"
 #include "shardwright/formats/plan_json.h"
 #include "shardwright/server/server.h"
 
@@ -30,6 +31,7 @@ class ServeCommand final : public Command {
     options_.program_version = kVersion;
     options_.path = shared_.package_path.value_or(shared_.config_path);
     if (options_.name.empty()) options_.name = default_model_name(options_.path);
+    for (const std::filesystem::path& path : options_.warmup_inputs) read_batch(path);
     if (plan_path_) plan_ = read_plan(*plan_path_);
     shared_.runtime.executor = make_thread_pool(shared_.runtime.threads);
     server::serve(options_, std::bind_front(&ServeCommand::open, this),

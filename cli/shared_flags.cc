@@ -67,6 +67,10 @@ void SharedFlags::declare(FlagSet& flags, const Flag& config) {
               memory_bytes = parse_sizes(text);
               doubtful_memory = has_doubtful_comma(text) ? text : "";
             });
+  flags.add_enum<Spill>(
+      {"--spill", "WHERE", "For rows that do not fit --memory: disk, or host for GPUs"}, spill);
+  flags.add({"--host-memory", "SIZE", "Per host, for --spill host"},
+            [this](const std::string& text) { host_memory_bytes = parse_size(text); });
   flags.add_enum<DeviceType>({"--device", "DEVICE", "cpu or cuda"}, device);
   flags.add_enum<Serving>({"--serving", "WAY", "What to plan for: " + allowed_words<Serving>()},
                           serving);
@@ -94,6 +98,11 @@ void SharedFlags::declare(FlagSet& flags, const Flag& config) {
   flags.section("RUNNING");
   flags.add_whole({"--threads", "N", "Default: one per CPU"}, runtime.threads, 0);
   declare_gpus(flags, runtime.gpu);
+  flags.add_switch("--mmap", runtime.files.mmap,
+                   "Serve a quantized checkpoint from the page cache");
+  flags.add_enum<DiskReader>(
+      {"--disk-reader", "NAME", "For --spill disk: io_uring (default) or pread"},
+      runtime.files.disk_reader);
   flags.add_enum<BadIds>({"--bad-ids", "POLICY", "error (default), or skip and count them"},
                          runtime.bad_ids);
   flags.add_whole({"--seed", "N", "For random weights and batches"}, seed, int64_t{0});
@@ -126,6 +135,8 @@ Config SharedFlags::read_config() const {
   topology.world_size = world_size.value_or(topology.world_size);
   topology.local_world_size = local_world_size.value_or(topology.local_world_size);
   topology.memory_bytes = memory_bytes.value_or(topology.memory_bytes);
+  topology.spill = spill.value_or(topology.spill);
+  if (host_memory_bytes) topology.host_memory_bytes = host_memory_bytes;
   topology.compute_device = device.value_or(topology.compute_device);
   topology.serving = serving.value_or(topology.serving);
   topology.output_dtype = output_dtype.value_or(topology.output_dtype);

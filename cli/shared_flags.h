@@ -29,6 +29,8 @@ struct SharedFlags {
   std::optional<int> local_world_size;
   std::optional<std::vector<int64_t>> memory_bytes;
   std::string doubtful_memory;  // --memory as typed, if a comma in it could lie within a number.
+  std::optional<Spill> spill;
+  std::optional<int64_t> host_memory_bytes;
   std::optional<DeviceType> device;
   std::optional<Serving> serving;
   std::optional<ScalarType> output_dtype;

@@ -16,10 +16,11 @@
 namespace shardwright::cli {
 namespace {
 
-// Loading verifies the tables.
+// Loading verifies the tables, unless they are mapped.
 void verify_other_tensors(const Workload& workload, const GiveUpCheck& check) {
   std::unordered_set<std::string> of_tables;
   for (const TableReader& reader : open_tables(workload.model, *workload.file)) {
+    if (workload.options.runtime.files.mmap) break;
     of_tables.insert(reader.tensor_names().begin(), reader.tensor_names().end());
   }
   for (const TensorSpec& tensor : workload.file->tensors()) {

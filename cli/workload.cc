@@ -142,11 +142,29 @@ ShardResult Workload::shard() const {
   }
 }
 
+TableStats total_of(const ServingStats& stats) {
+  TableStats total;
+  for (const TableStats& table : stats.tables) {
+    for (const auto field : {&TableStats::cache_hits, &TableStats::cache_misses,
+                             &TableStats::spilled_bytes, &TableStats::mapped_bytes}) {
+      total.*field += table.*field;
+    }
+  }
+  return total;
+}
+
 std::string describe_sharding(const ShardResult& sharded) {
   std::vector<std::string> types;
   for (const auto& [type, count] : count_types(sharded.plan)) {
     types.push_back(fmt::format("{} {}", count, type));
   }
+  const auto spilled = std::ranges::count_if(
+      sharded.plan.tables, [](const TableSharding& table) { return !table.storage.empty(); });
+  if (spilled > 0)
+    types.back() += fmt::format("; {} spilled to {}", spilled,
+                                spill_of(sharded.model.topology().compute_device));
+  if (const int64_t mapped = total_of(sharded.model.stats()).mapped_bytes; mapped > 0)
+    types.back() += fmt::format("; {} mapped", format_bytes(mapped));
   return fmt::format("{} ({}) on {}: {}", counted(std::ssize(sharded.plan.tables), "table"),
                      format_bytes(table_bytes(sharded.model)),
                      counted(sharded.plan.world_size, "rank"), fmt::join(types, ", "));
@@ -159,6 +177,9 @@ void write_sharding(const ShardResult& sharded, JsonWriter& json) {
   json.end();
   json.field("table_bytes", table_bytes(sharded.model));
   json.field("rank_bytes", sharded.model.rank_bytes());
+  const TableStats total = total_of(sharded.model.stats());
+  if (total.spilled_bytes > 0) json.field("spilled_bytes", total.spilled_bytes);
+  if (total.mapped_bytes > 0) json.field("mapped_bytes", total.mapped_bytes);
 }
 
 }  // namespace shardwright::cli

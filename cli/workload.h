@@ -48,4 +48,7 @@ struct Workload {
 std::string describe_sharding(const ShardResult& sharded);
 void write_sharding(const ShardResult& sharded, JsonWriter& json);
 
+// The hits, the misses, and the spilled and mapped bytes, of all tables.
+TableStats total_of(const ServingStats& stats);
+
 }  // namespace shardwright::cli

@@ -11,6 +11,7 @@
 #include <memory>
 #include <span>
 
+#include "shardwright/core/deadline.h"
 #include "shardwright/core/device.h"
 #include "shardwright/core/tensor_view.h"
 
@@ -18,7 +19,6 @@ namespace shardwright {
 
 using Bytes = std::span<const std::byte>;
 using MutableBytes = std::span<std::byte>;
-using Deadline = std::chrono::steady_clock::time_point;
 
 // The memory of a contiguous view.
 template <typename Byte>

@@ -33,6 +33,10 @@ struct CostConstants {
   std::optional<double> intra_host_message_us;
   std::optional<double> inter_host_message_us;
 
+  // For a row that spills, and is not in its row cache.
+  std::optional<double> disk_read_us;        // What it adds to a batch that reads many at once.
+  std::optional<double> host_read_gb_per_s;  // At which a GPU reads pinned host memory.
+
   bool operator==(const CostConstants&) const = default;
 };
 
@@ -41,7 +45,7 @@ struct CostField {
   std::optional<double> CostConstants::* member;
 };
 
-inline constexpr std::array<CostField, 17> kCostFields = {{
+inline constexpr std::array<CostField, 19> kCostFields = {{
     {"shard_ns", &CostConstants::shard_ns},
     {"bag_ns", &CostConstants::bag_ns},
     {"id_ns", &CostConstants::id_ns},
@@ -59,6 +63,8 @@ inline constexpr std::array<CostField, 17> kCostFields = {{
     {"inter_host_gb_per_s", &CostConstants::inter_host_gb_per_s},
     {"intra_host_message_us", &CostConstants::intra_host_message_us},
     {"inter_host_message_us", &CostConstants::inter_host_message_us},
+    {"disk_read_us", &CostConstants::disk_read_us},
+    {"host_read_gb_per_s", &CostConstants::host_read_gb_per_s},
 }};
 
 }  // namespace shardwright

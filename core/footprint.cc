@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "shardwright/core/cache_layout.h"
 #include "shardwright/core/id_index.h"
 #include "shardwright/core/routing.h"
 #include "shardwright/core/ties.h"
@@ -22,14 +23,21 @@ ScalarType remapping_type(const TableConfig& table) {
                                                              : ScalarType::kInt64;
 }
 
-ShardLayout shard_layout(const TableConfig& table, const Block& block, int64_t row_alignment) {
+int64_t shard_rows_bytes(const TableConfig& table, const Block& block, int64_t row_alignment) {
+  return array_bytes(block.rows, round_up(row_bytes(table.type(), block.columns), row_alignment));
+}
+
+ShardLayout shard_layout(const TableConfig& table, const Block& block, int64_t row_alignment,
+                         const ShardStorage& storage) {
   ShardLayout layout{round_up(row_bytes(table.type(), block.columns), row_alignment)};
   if (block.rows == 0) return layout;
   const int64_t ids = table.num_embeddings_post_pruning ? table.num_embeddings : 0;
   int64_t positions = 0;
   for (const int64_t length : table.max_feature_lengths) positions += length;
 
-  layout.remapping_offset = array_bytes(block.rows, layout.row_stride_bytes);
+  layout.remapping_offset = storage.spills()
+                                ? storage.cache_bytes / kCacheLineBytes * kCacheLineBytes
+                                : shard_rows_bytes(table, block, row_alignment);
   layout.position_weights_offset = saturating_add(
       layout.remapping_offset,
       array_bytes(ids, element_bytes(remapping_type(table))) + id_index_bytes(table));
@@ -67,13 +75,24 @@ int64_t shard_buffer_bytes(const TableConfig& table, ShardingType type, const Bl
 Footprint& Footprint::operator+=(const Footprint& other) {
   table_bytes = saturating_add(table_bytes, other.table_bytes);
   buffer_bytes = saturating_add(buffer_bytes, other.buffer_bytes);
+  cached_row_bytes = saturating_add(cached_row_bytes, other.cached_row_bytes);
+  host_bytes = saturating_add(host_bytes, other.host_bytes);
   return *this;
 }
 
-Footprint shard_footprint(const TableConfig& table, ShardingType type, const Block& block,
+Footprint shard_footprint(const TableConfig& table, ShardingType type, const Shard& shard,
                           const Topology& topology, int64_t batch_size, int replicas) {
-  return {shard_layout(table, block, topology.resident_row_alignment()).total_bytes,
-          shard_buffer_bytes(table, type, block, topology, batch_size, replicas)};
+  const int64_t alignment = topology.resident_row_alignment();
+  const ShardLayout layout = shard_layout(table, shard, alignment, shard.storage);
+  Footprint footprint{layout.total_bytes,
+                      shard_buffer_bytes(table, type, shard, topology, batch_size, replicas)};
+  const auto [spill, cache_bytes] = shard.storage;
+  if (spill == Spill::kNone) return footprint;
+  footprint.cached_row_bytes =
+      CacheSizes(table, shard, alignment, spill).layout(cache_bytes).slots *
+      layout.row_stride_bytes;
+  if (spill == Spill::kHost) footprint.host_bytes = shard_rows_bytes(table, shard, alignment);
+  return footprint;
 }
 
 std::vector<Footprint> rank_footprints(const Model& model, const Topology& topology,
@@ -86,7 +105,7 @@ std::vector<Footprint> rank_footprints(const Model& model, const Topology& topol
       Footprint own =
           shard_footprint(*tables[t].config, placement[t].sharding_type, shard, topology,
                           model.batch_size, static_cast<int>(placement[t].shards.size()));
-      if (shares[t]) own.table_bytes = 0;
+      if (shares[t]) own = {.buffer_bytes = own.buffer_bytes};
       ranks[shard.rank] += own;
     }
   }

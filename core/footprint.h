@@ -13,8 +13,8 @@
 
 namespace shardwright {
 
-// One shard in its rank's arena: its rows, then what it needs to look ids up by itself. Each part
-// starts on a cache line. An empty shard takes nothing.
+// One shard in its rank's arena: its rows or its row cache, then what it needs to look ids up by
+// itself. Each part starts on a cache line. An empty shard takes nothing.
 struct ShardLayout {
   int64_t row_stride_bytes = 0;
   int64_t remapping_offset = 0;         // A pruned table's remapping, or an IdIndex.
@@ -22,7 +22,11 @@ struct ShardLayout {
   int64_t total_bytes = 0;
 };
 
-ShardLayout shard_layout(const TableConfig& table, const Block& block, int64_t row_alignment);
+ShardLayout shard_layout(const TableConfig& table, const Block& block, int64_t row_alignment,
+                         const ShardStorage& storage = {});
+
+// All the shard's rows, wherever they are kept.
+int64_t shard_rows_bytes(const TableConfig& table, const Block& block, int64_t row_alignment);
 
 // int32 unless the table has too many rows for that.
 ScalarType remapping_type(const TableConfig& table);
@@ -38,12 +42,14 @@ int64_t shard_buffer_bytes(const TableConfig& table, ShardingType type, const Bl
 struct Footprint {
   int64_t table_bytes = 0;
   int64_t buffer_bytes = 0;
+  int64_t cached_row_bytes = 0;  // Of table_bytes: the slots of row caches, which can be given up.
+  int64_t host_bytes = 0;        // Rows that spill to the host. They are no part of the total.
 
   int64_t total_bytes() const { return saturating_add(table_bytes, buffer_bytes); }
   Footprint& operator+=(const Footprint& other);
 };
 
-Footprint shard_footprint(const TableConfig& table, ShardingType type, const Block& block,
+Footprint shard_footprint(const TableConfig& table, ShardingType type, const Shard& shard,
                           const Topology& topology, int64_t batch_size, int replicas = 0);
 
 // By rank.

@@ -15,5 +15,6 @@ inline constexpr int64_t kMaxRowAlignment = 4096;
 inline constexpr int64_t kMaxJsonBytes = int64_t{256} << 20;
 inline constexpr int kMaxJsonDepth = 64;
 inline constexpr int64_t kMaxSafetensorsHeaderBytes = 100'000'000;
+inline constexpr double kMaxZipfExponent = 4;
 
 }  // namespace shardwright

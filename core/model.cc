@@ -86,6 +86,11 @@ void check_features(TableRef ref) {
              kMaxBatchSize);
     }
   }
+  if (const double exponent = table.zipf_exponent.value_or(0);
+      !(exponent >= 0 && exponent <= kMaxZipfExponent)) {
+    refuse("{}: zipf_exponent is {}, but must be from 0 to {}", ref.label(), exponent,
+           kMaxZipfExponent);
+  }
   for (const int64_t bags : table.batch_sizes) {
     require_range(ref, "an entry of batch_sizes", bags, 1, kMaxBatchSize);
   }
@@ -155,6 +160,14 @@ bool Constraints::allows_rank(int rank) const {
 std::string TableRef::label() const {
   if (module->path.empty()) return "table " + in_quotes(config->name);
   return fmt::format("table {} in {}", in_quotes(config->name), in_quotes(module->path));
+}
+
+double TableConfig::ids_per_batch(int64_t batch_size) const {
+  double ids = 0;
+  for (size_t f = 0; f < feature_names.size(); ++f) {
+    ids += static_cast<double>(bags_per_batch(f, batch_size)) * pooling_factors[f];
+  }
+  return ids;
 }
 
 Model complete_model(Model model) {

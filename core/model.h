@@ -63,6 +63,8 @@ struct TableConfig {
   // The "<module path>/<name>" of an earlier table, whose weight this one shares (core/ties.h).
   std::optional<std::string> tied_to;
   std::optional<IdMapConfig> id_map;  // Unset: ids are rows.
+  // The k-th most popular row is read in proportion to k^-this. Unset: as the topology's costs say.
+  std::optional<double> zipf_exponent;
 
   DataType type() const { return data_type.value_or(DataType::kInt8); }
   // The rows that are stored, and that a plan divides.
@@ -70,6 +72,7 @@ struct TableConfig {
   int64_t bags_per_batch(size_t feature, int64_t batch_size) const {
     return batch_sizes.empty() ? batch_size : batch_sizes[feature];
   }
+  double ids_per_batch(int64_t batch_size) const;  // Expected, of all its features.
   int64_t position_weight_count(size_t feature) const {
     return max_feature_lengths.empty() ? 0 : max_feature_lengths[feature];
   }

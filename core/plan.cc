@@ -7,6 +7,10 @@
 
 namespace shardwright {
 
+bool TablePlacement::spills() const {
+  return std::ranges::any_of(shards, &ShardStorage::spills, &Shard::storage);
+}
+
 std::vector<Shard> even_shards(const TableConfig& table, ShardingType type,
                                std::span<const int> ranks) {
   const int64_t count = std::ssize(ranks);
@@ -33,7 +37,9 @@ ShardingPlan to_plan(const Model& model, const Topology& topology, const Placeme
   for (size_t t = 0; t < tables.size(); ++t) {
     TableSharding& entry = plan.tables.emplace_back(
         TableSharding{tables[t].module->path, tables[t].config->name, placement[t].sharding_type});
+    const bool spills = placement[t].spills();
     for (const Shard& shard : placement[t].shards) {
+      if (spills) entry.storage.push_back(shard.storage);
       entry.ranks.push_back(shard.rank);
       entry.shards.push_back(static_cast<const Block&>(shard));
     }

@@ -24,12 +24,22 @@ struct Block {
   bool operator==(const Block&) const = default;
 };
 
+// Where a shard's rows are kept. A shard that spills has only a row cache in its rank's memory.
+struct ShardStorage {
+  Spill spill = Spill::kNone;
+  int64_t cache_bytes = 0;  // With the cache's index.
+
+  bool spills() const { return spill != Spill::kNone; }
+  bool operator==(const ShardStorage&) const = default;
+};
+
 struct TableSharding {
   std::string module_path = "ebc";
   std::string table;
   ShardingType sharding_type = ShardingType::kTableWise;
   std::vector<int> ranks;     // Shard i goes to ranks[i]. If replicated, empty means every rank.
   std::vector<Block> shards;  // Empty: as even_shards() cuts them.
+  std::vector<ShardStorage> storage;  // One for each shard, or one for all. Empty: none spills.
 
   bool operator==(const TableSharding&) const = default;
 };
@@ -64,6 +74,7 @@ struct ShardingPlan {
 // scale and bias; it is never requantized.
 struct Shard : Block {
   int rank = 0;
+  ShardStorage storage;
 
   bool operator==(const Shard&) const = default;
 };
@@ -72,6 +83,7 @@ struct TablePlacement {
   ShardingType sharding_type = ShardingType::kTableWise;
   std::vector<Shard> shards;
 
+  bool spills() const;
   bool operator==(const TablePlacement&) const = default;
 };
 

@@ -8,6 +8,7 @@
 
 #include <fmt/ranges.h>
 
+#include "shardwright/core/cache_layout.h"
 #include "shardwright/core/error.h"
 #include "shardwright/core/footprint.h"
 #include "shardwright/core/shard_check.h"
@@ -109,6 +110,32 @@ void check_constraints(TableRef table, const TablePlacement& placed, Violations&
   }
 }
 
+// Storage that cannot be is dropped, so that the shards can still be measured.
+void check_storage(TableRef table, const Topology& topology, TablePlacement& placed,
+                   Violations& violations) {
+  const bool on_gpu = topology.compute_device == DeviceType::kCuda;
+  std::string fault;
+  for (Shard& shard : placed.shards) {
+    const auto [spill, cache_bytes] = std::exchange(shard.storage, {});
+    if (spill == Spill::kNone) {
+      if (cache_bytes != 0) fault = "a shard has cache_bytes, but no spill";
+    } else if (spill == Spill::kHost && !on_gpu) {
+      continue;  // A plan for GPUs runs on a CPU too, whose memory is the host's.
+    } else if (spill == Spill::kDisk && on_gpu) {
+      fault = "a shard's spill is disk, which is for CPUs; a GPU spills to host";
+    } else if (const int64_t least =
+                   CacheSizes(*table.config, shard, topology.resident_row_alignment(), spill)
+                       .least_bytes();
+               cache_bytes < least) {
+      fault = fmt::format("a shard's cache_bytes is {}, but with {} it must be at least {}",
+                          cache_bytes, counted(shard.rows, "row"), least);
+    } else {
+      shard.storage = {spill, cache_bytes};
+    }
+  }
+  if (!fault.empty()) violations.push_back(table.label() + ": " + fault);
+}
+
 void check_colocation(const std::vector<TableRef>& tables, const Placement& placement,
                       Violations& violations) {
   std::map<std::string_view, std::pair<TableRef, int>> homes;
@@ -138,6 +165,17 @@ void check_capacity(const Model& model, const Topology& topology, const Placemen
         fmt::format("rank {} needs {} ({} of it buffers), but has {} after reserves: {} too few",
                     rank, format_bytes(needed), format_bytes(ranks[rank].buffer_bytes),
                     format_bytes(capacity), counted(needed - capacity, "byte")));
+  }
+  std::map<int, int64_t> hosts;
+  for (int rank = 0; topology.host_memory_bytes && rank < topology.world_size; ++rank) {
+    int64_t& spilled = hosts[topology.host_of(rank)];
+    spilled = saturating_add(spilled, ranks[rank].host_bytes);
+  }
+  for (const auto& [host, spilled] : hosts) {
+    if (spilled <= topology.host_memory_bytes) continue;
+    violations.push_back(fmt::format("the ranks of host {} spill {}, but its host_memory is {}",
+                                     host, format_bytes(spilled),
+                                     format_bytes(topology.host_memory_bytes.value_or(0))));
   }
 }
 
@@ -171,6 +209,7 @@ PlanCheck check_plan(const Model& model, const Topology& topology, const Shardin
     }
     placement[t] = {entries[t]->sharding_type, std::move(check.shards)};
     check_constraints(tables[t], placement[t], violations);
+    check_storage(tables[t], topology, placement[t], violations);
   }
   check_colocation(tables, placement, violations);
   check_capacity(model, topology, placement, violations);

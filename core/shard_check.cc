@@ -45,6 +45,7 @@ class ShardChecker {
     } else {
       for (size_t i = 0; i < ranks_.size(); ++i) shards_.push_back({entry_.shards[i], ranks_[i]});
     }
+    state_storage();
     if (sizes_are_sane() && unpad_widths()) {
       check_axis({"row", table_.rows(), &Block::row_offset, &Block::rows},
                  is(ShardingType::kRowWise));
@@ -96,6 +97,17 @@ class ShardChecker {
     fault("{} but {}; shard i goes to ranks[i]", counted(std::ssize(entry_.shards), "shard"),
           counted(std::ssize(ranks_), "rank"));
     return false;
+  }
+
+  void state_storage() {
+    const std::vector<ShardStorage>& storage = entry_.storage;
+    if (storage.size() > 1 && storage.size() != shards_.size()) {
+      return fault("storage has {} entries for {}; give one for each, or one for all",
+                   storage.size(), counted(std::ssize(shards_), "shard"));
+    }
+    for (size_t i = 0; i < shards_.size() && !storage.empty(); ++i) {
+      if (shards_[i].rows > 0) shards_[i].storage = storage[storage.size() == 1 ? 0 : i];
+    }
   }
 
   bool sizes_are_sane() {

@@ -26,6 +26,9 @@ void check_memory(const Topology& topology) {
   if (topology.reserve_bytes < 0) {
     refuse("reserve_bytes is {}, but cannot be negative", topology.reserve_bytes);
   }
+  if (topology.host_memory_bytes.value_or(0) < 0) {
+    refuse("host_memory is {} bytes, but cannot be negative", *topology.host_memory_bytes);
+  }
 }
 
 // The limits keep every sum of costs finite.

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "shardwright/core/cost_constants.h"
@@ -24,6 +25,19 @@ constexpr auto enum_names(Serving) {
   return std::array{"local", "per_rank", "front_end", "same_batch"};
 }
 
+// Where rows are kept that do not fit a rank's memory.
+enum class Spill {
+  kNone,
+  kHost,  // For GPUs: in pinned host memory.
+  kDisk,  // For CPUs: in the checkpoint.
+};
+constexpr auto enum_names(Spill) { return std::array{"none", "host", "disk"}; }
+
+// The one that suits a device.
+constexpr Spill spill_of(DeviceType device) {
+  return device == DeviceType::kCpu ? Spill::kDisk : Spill::kHost;
+}
+
 struct Topology {
   int world_size = 0;        // 0: as many as `memory` lists, else the plan's, else 1.
   int local_world_size = 0;  // Ranks per host. 0: all on one host.
@@ -38,6 +52,9 @@ struct Topology {
   int max_in_flight = 2;      // Calls that may hold buffers at once.
   ScalarType output_dtype = ScalarType::kFloat32;
   CostConstants costs;
+
+  Spill spill = Spill::kNone;                // What the planner may use. A plan states its own.
+  std::optional<int64_t> host_memory_bytes;  // Of each host, for Spill::kHost. Unset: unlimited.
 
   // What tables and buffers may take on a rank once reserves are set aside, or kUnlimited.
   int64_t capacity_bytes(int rank) const;

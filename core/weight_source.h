@@ -4,7 +4,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,6 +18,26 @@ namespace shardwright {
 struct TensorInfo {
   ScalarType type = ScalarType::kOther;
   std::vector<int64_t> shape;
+};
+
+// A file that is held open. Any thread may call.
+class OpenFile {
+ public:
+  virtual ~OpenFile() = default;
+
+  virtual std::string origin() const = 0;  // For messages.
+  virtual int descriptor() const = 0;
+  virtual int64_t size_bytes() const = 0;  // When it was opened.
+  // Throws if it has been truncated or written to since then.
+  virtual void require_unchanged() const = 0;
+};
+
+// A tensor where it lies. It stays usable when its source is gone.
+struct TensorInFile {
+  std::shared_ptr<const OpenFile> file;
+  int64_t offset = 0;  // Of its first byte.
+  // Reads from an offset within the tensor, with the checks of read_rows().
+  std::function<void(int64_t, std::span<std::byte>)> read;
 };
 
 // Named tensors that are read a few rows at a time, so that nobody has to hold a whole one. Names
@@ -41,6 +64,10 @@ class WeightSource {
   // The whole tensor, if it already lies in the host's memory or a GPU's. A float table is then
   // quantized from there, with no copy.
   virtual std::optional<TensorView> view_in_memory(const std::string& /*name*/) const { return {}; }
+
+  // Set if the tensor lies in a file, just as read_rows() gives it. Tables that spill to disk or
+  // are mapped need this.
+  virtual std::optional<TensorInFile> find_in_file(const std::string& /*name*/) const { return {}; }
 };
 
 }  // namespace shardwright

@@ -82,7 +82,8 @@ void ChecksumVerifier::read(const Stored& stored, int64_t offset, std::span<std:
     const std::span part = out.first(std::min(std::ssize(out), blocks.bytes_of(block) - skipped));
     if (std::ssize(part) == blocks.bytes_of(block)) {
       read_block(stored, block, part);
-    } else if (std::unique_lock lock(mutexes_[block % mutexes_.size()]); !entry.verified[block]) {
+    } else if (std::unique_lock<std::mutex> lock(mutexes_[block % mutexes_.size()]);
+               !entry.verified[block]) {
       std::vector<std::byte> whole(blocks.bytes_of(block));
       read_block(stored, block, whole);
       std::copy_n(whole.begin() + skipped, part.size(), part.begin());

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "shardwright/core/fork.h"
 #include "shardwright/formats/checksum.h"
 
 namespace shardwright {
@@ -56,7 +57,7 @@ class ChecksumVerifier {
   std::unordered_map<std::string, Entry> tensors_;
   std::vector<std::pair<std::string, std::vector<uint32_t>>> metadata_;
   // By block number, so that threads that want parts of one block do not all verify it.
-  mutable std::array<std::mutex, 64> mutexes_;
+  mutable std::array<ForkSafeMutex, 64> mutexes_;
 };
 
 }  // namespace shardwright

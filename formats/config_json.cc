@@ -32,7 +32,7 @@ TableConfig parse_table(const JsonValue& json) {
   json.check_keys({"name", "num_embeddings", "embedding_dim", "feature_names", "pooling",
                    "data_type", "is_weighted", "pooling_factors", "batch_sizes",
                    "max_feature_lengths", "num_embeddings_post_pruning", "constraints", "tied_to",
-                   "id_map", "count"});
+                   "id_map", "zipf_exponent", "count"});
   TableConfig table;
   table.name = json.at("name").as_string();
   if (table.name.empty()) json.at("name").reject("a table's name cannot be empty");
@@ -55,6 +55,7 @@ TableConfig parse_table(const JsonValue& json) {
   if (const auto v = json.find("constraints")) table.constraints = parse_constraints(*v);
   if (const auto v = json.find("tied_to")) table.tied_to = v->as_string();
   if (const auto v = json.find("id_map")) table.id_map = parse_id_map(*v);
+  if (const auto v = json.find("zipf_exponent")) table.zipf_exponent = v->as_double();
   return table;
 }
 
@@ -169,6 +170,7 @@ void write_table(JsonWriter& json, const TableConfig& table) {
   if (table.is_weighted) json.field("is_weighted", true);
   list_field("pooling_factors", table.pooling_factors);
   list_field("batch_sizes", table.batch_sizes);
+  json.optional_field("zipf_exponent", table.zipf_exponent);
   list_field("max_feature_lengths", table.max_feature_lengths);
   json.optional_field("num_embeddings_post_pruning", table.num_embeddings_post_pruning);
   json.optional_field("tied_to", table.tied_to);

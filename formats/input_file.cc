@@ -47,14 +47,31 @@ void InputFile::close_between_reads() {
   descriptor_ = FileDescriptor();
 }
 
+std::string InputFile::origin() const { return in_quotes(path_.native()); }
+
+FileDescriptor InputFile::open_again() const {
+  FileDescriptor own(descriptor_ ? fcntl(descriptor_.get(), F_DUPFD_CLOEXEC, 0)
+                                 : open(reopened_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (status_of(own, path_).st_ino != inode_) refuse("{} was replaced while being read", origin());
+  return own;
+}
+
+InputFile InputFile::reopen() const {
+  InputFile copy;
+  copy.path_ = path_;
+  copy.descriptor_ = open_again();
+  copy.inode_ = inode_;
+  copy.size_bytes_ = size_bytes_;
+  copy.modified_ = modified_;
+  return copy;
+}
+
+void InputFile::require_unchanged() const {
+  descriptor_ ? check_status(descriptor_, false) : check_status(open_again(), false);
+}
+
 void InputFile::read_at(int64_t offset, std::span<std::byte> out) const {
-  FileDescriptor own;
-  if (!descriptor_) {
-    own = FileDescriptor(open(reopened_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-    if (status_of(own, path_).st_ino != inode_) {
-      refuse("{} was replaced while being read", in_quotes(path_.native()));
-    }
-  }
+  const FileDescriptor own = descriptor_ ? FileDescriptor() : open_again();
   const FileDescriptor& descriptor = descriptor_ ? descriptor_ : own;
   while (!out.empty()) {
     const ssize_t count = pread(descriptor.get(), out.data(), out.size(), offset);
@@ -64,8 +81,12 @@ void InputFile::read_at(int64_t offset, std::span<std::byte> out) const {
     out = out.subspan(count);
     offset += count;
   }
+  check_status(descriptor, !out.empty());
+}
+
+void InputFile::check_status(const FileDescriptor& descriptor, bool has_ended_early) const {
   const struct stat status = status_of(descriptor, path_);
-  if (!out.empty() || status.st_size < size_bytes_) {
+  if (has_ended_early || status.st_size < size_bytes_) {
     refuse("{} was truncated while being read: it had {} bytes, and now has {}",
            in_quotes(path_.native()), size_bytes_, status.st_size);
   }

@@ -1,4 +1,4 @@
-// Reading files. Nothing is mapped, so a file that shrinks gives an error rather than SIGBUS.
+// Reading files. Nothing is mapped here, so a file that shrinks gives an error rather than SIGBUS.
 
 #pragma once
 
@@ -9,22 +9,28 @@
 #include <string>
 #include <string_view>
 
+#include "shardwright/core/weight_source.h"
 #include "shardwright/formats/file_descriptor.h"
 
 namespace shardwright {
 
 // A regular file as it was when opened: renaming another over it changes nothing, and writing to it
 // makes further reads fail. May be read from several threads at once.
-class InputFile {
+class InputFile final : public OpenFile {
  public:
   explicit InputFile(std::filesystem::path path);
 
   const std::filesystem::path& path() const { return path_; }
-  int64_t size_bytes() const { return size_bytes_; }
+  std::string origin() const override;
+  int descriptor() const override { return descriptor_.get(); }
+  int64_t size_bytes() const override { return size_bytes_; }
+  void require_unchanged() const override;
 
   // For a reader of more files than a process may hold open. Renaming another over it then makes
   // further reads fail too.
   void close_between_reads();
+  // The same file, held open.
+  InputFile reopen() const;
 
   // The range must lie within size_bytes().
   void read_at(int64_t offset, std::span<std::byte> out) const;
@@ -32,6 +38,11 @@ class InputFile {
   std::string read_text(int64_t offset, int64_t most_bytes) const;
 
  private:
+  InputFile() = default;
+
+  FileDescriptor open_again() const;
+  void check_status(const FileDescriptor& descriptor, bool has_ended_early) const;
+
   std::filesystem::path path_;
   FileDescriptor descriptor_;
   std::filesystem::path reopened_;  // Absolute. Empty while the file is held open.

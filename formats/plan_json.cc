@@ -1,5 +1,6 @@
 #include "shardwright/formats/plan_json.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <unordered_map>
@@ -20,10 +21,24 @@ std::array<int64_t, 2> parse_row_and_column(const JsonValue& json) {
 }
 
 Block parse_block(const JsonValue& json) {
-  json.check_keys({"shard_offsets", "shard_sizes", "placement"});
+  json.check_keys({"shard_offsets", "shard_sizes", "placement", "spill", "cache_bytes"});
   const auto [row_offset, column_offset] = parse_row_and_column(json.at("shard_offsets"));
   const auto [rows, columns] = parse_row_and_column(json.at("shard_sizes"));
   return {row_offset, column_offset, rows, columns};
+}
+
+// Of a table or a shard, which states both fields or neither.
+std::optional<ShardStorage> parse_storage(const JsonValue& json) {
+  if (!json.find("spill") && !json.find("cache_bytes")) return std::nullopt;
+  ShardStorage storage{json.at("spill").as_enum<Spill>()};
+  if (storage.spills() || json.find("cache_bytes"))
+    storage.cache_bytes = json.at("cache_bytes").as_size();
+  return storage;
+}
+
+void write_storage(JsonWriter& json, const ShardStorage& storage) {
+  if (storage != ShardStorage{})
+    json.field("spill", storage.spill).field("cache_bytes", storage.cache_bytes);
 }
 
 // Whether the rank exists is for check_plan(), which cannot tell that no world size would have it.
@@ -48,11 +63,18 @@ int parse_placement_rank(const JsonValue& shard) {
 }
 
 TableSharding parse_table(std::string_view module_path, const JsonValue& json) {
-  json.check_keys({"sharding_type", "compute_kernel", "ranks", "shards"});
+  json.check_keys({"sharding_type", "compute_kernel", "ranks", "shards", "spill", "cache_bytes"});
   TableSharding table{std::string(module_path), std::string(json.key()),
                       parse_sharding_type(json.at("sharding_type"))};
   const std::optional<JsonValue> shards = json.find("shards");
   if (shards) table.shards = shards->as_list(parse_block);
+  const ShardStorage of_table = parse_storage(json).value_or(ShardStorage{});
+  table.storage =
+      table.shards.empty() ? std::vector{of_table} : shards->as_list([&](const JsonValue& shard) {
+        return parse_storage(shard).value_or(of_table);
+      });
+  if (std::ranges::count(table.storage, ShardStorage{}) == std::ssize(table.storage))
+    table.storage.clear();
   // `ranks` comes first, because TorchRec places every shard of an uneven row cut on "rank:0".
   if (const auto ranks = json.find("ranks")) {
     table.ranks = ranks->as_list(parse_rank);
@@ -73,6 +95,12 @@ void write_table(JsonWriter& json, const TableSharding& table, const Topology& t
   json.key(table.table).begin_object();
   json.field("sharding_type", table.sharding_type).field("compute_kernel", "quant");
   json.field("ranks", table.ranks);
+  const bool by_shard = table.storage.size() == table.shards.size();
+  if (!by_shard && table.storage.size() > 1) {
+    refuse("table {} has several entries of storage, so it must state as many shards",
+           in_quotes(table.table));
+  }
+  if (!by_shard && !table.storage.empty()) write_storage(json, table.storage.front());
   if (!table.shards.empty()) {
     json.key("shards").begin_array();
     for (size_t i = 0; i < table.shards.size(); ++i) {
@@ -81,6 +109,7 @@ void write_table(JsonWriter& json, const TableSharding& table, const Topology& t
       json.field("shard_offsets", std::array{block.row_offset, block.column_offset});
       json.field("shard_sizes", std::array{block.rows, block.columns});
       if (i < table.ranks.size()) json.field("placement", placement_of(table.ranks[i], topology));
+      if (by_shard) write_storage(json, table.storage[i]);
       json.end();
     }
     json.end();

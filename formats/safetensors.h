@@ -45,6 +45,7 @@ class SafetensorsFile : public WeightSource {
                  std::byte* out) const override;
   // Of the stored checksums. Empty unless every tensor has them.
   std::string content_digest() const override;
+  std::optional<TensorInFile> find_in_file(const std::string& name) const override;
 
   // Without the checksums.
   const Metadata& metadata() const { return metadata_; }
@@ -83,6 +84,9 @@ class SafetensorsFile : public WeightSource {
   std::filesystem::path index_;  // Empty for a single file.
   Metadata metadata_;
   std::vector<InputFile> files_;
+  // By file: the copies that find_in_file() has given out. Never null.
+  struct HeldFiles;
+  std::shared_ptr<HeldFiles> held_;
   std::vector<std::shared_ptr<const ChecksumVerifier>> verifiers_;  // By file. Null for none.
   std::vector<TensorSpec> tensors_;
   std::unordered_map<std::string, Location> locations_;

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <mutex>
 #include <unordered_set>
 
 #include "shardwright/core/arithmetic.h"
@@ -19,7 +20,27 @@ bool is_index(const std::filesystem::path& path) {
   return path.native().ends_with(".safetensors.index.json");
 }
 
+struct StoredTensor {
+  const InputFile& file;
+  int64_t offset;
+  const TensorSpec& spec;
+  const ChecksumVerifier* verifier;  // May be null.
+};
+
+void read_verified(const StoredTensor& tensor, int64_t offset, std::span<std::byte> out) {
+  const auto read = [&](int64_t from, std::span<std::byte> to) {
+    tensor.file.read_at(tensor.offset + from, to);
+  };
+  if (tensor.verifier == nullptr) return read(offset, out);
+  tensor.verifier->read({tensor.spec, tensor.file.path(), read}, offset, out);
+}
+
 }  // namespace
+
+struct SafetensorsFile::HeldFiles {
+  std::mutex mutex;
+  std::map<size_t, std::shared_ptr<const InputFile>> files;
+};
 
 bool is_safetensors(const std::filesystem::path& path) {
   std::error_code ignored;
@@ -28,7 +49,7 @@ bool is_safetensors(const std::filesystem::path& path) {
 }
 
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path)
-    : origin_(printable(path.native())) {
+    : origin_(printable(path.native())), held_(std::make_shared<HeldFiles>()) {
   if (is_index(path)) {
     index_ = path;
     add_indexed_files(path);
@@ -169,12 +190,23 @@ void SafetensorsFile::read_bytes(const std::string& name, int64_t offset,
     fail(ErrorKind::kInternal, "{}: cannot read {} bytes from byte {} of {}, which has {}", origin_,
          out.size(), offset, in_quotes(name), size_bytes);
   }
-  const auto read = [&](int64_t from, std::span<std::byte> to) {
-    files_[location.file].read_at(location.offset + from, to);
-  };
-  const ChecksumVerifier* verifier = verifier_of(location);
-  if (verifier == nullptr) return read(offset, out);
-  verifier->read({tensors_[location.tensor], files_[location.file].path(), read}, offset, out);
+  read_verified(
+      {files_[location.file], location.offset, tensors_[location.tensor], verifier_of(location)},
+      offset, out);
+}
+
+std::optional<TensorInFile> SafetensorsFile::find_in_file(const std::string& name) const {
+  const Location& location = locate(name);
+  const std::lock_guard lock(held_->mutex);
+  std::shared_ptr<const InputFile>& file = held_->files[location.file];
+  if (!file) file = std::make_shared<const InputFile>(files_[location.file].reopen());
+  return TensorInFile{
+      file, location.offset,
+      [file, first = location.offset, tensor = tensors_[location.tensor],
+       verifier = verifier_of(location) == nullptr ? nullptr : verifiers_[location.file]](
+          int64_t offset, std::span<std::byte> out) {
+        read_verified({*file, first, tensor, verifier.get()}, offset, out);
+      }};
 }
 
 void SafetensorsFile::verify(const std::string& name) const {

@@ -37,7 +37,7 @@ Topology parse_topology(const JsonValue& json, Topology base) {
   json.check_version();
   json.check_keys({"version", "world_size", "local_world_size", "compute_device", "serving",
                    "memory", "reserve_fraction", "reserve_bytes", "row_alignment", "max_in_flight",
-                   "output_dtype", "costs"});
+                   "output_dtype", "costs", "spill", "host_memory"});
   if (const auto v = json.find("world_size")) base.world_size = v->as_int(1, kMaxWorldSize);
   if (const auto v = json.find("local_world_size")) {
     base.local_world_size = v->as_int(1, kMaxWorldSize);
@@ -51,6 +51,8 @@ Topology parse_topology(const JsonValue& json, Topology base) {
   if (const auto v = json.find("max_in_flight")) base.max_in_flight = v->as_int(1);
   if (const auto v = json.find("output_dtype")) base.output_dtype = parse_output_dtype(*v);
   if (const auto v = json.find("costs")) base.costs = parse_costs(*v, base.costs);
+  if (const auto v = json.find("spill")) base.spill = v->as_enum<Spill>();
+  if (const auto v = json.find("host_memory")) base.host_memory_bytes = v->as_size();
   return base;
 }
 
@@ -73,6 +75,8 @@ void write_topology_fields(const Topology& topology, JsonWriter& json) {
   state("row_alignment", &Topology::row_alignment);
   state("max_in_flight", &Topology::max_in_flight);
   state("output_dtype", &Topology::output_dtype);
+  state("spill", &Topology::spill);
+  json.optional_field("host_memory", topology.host_memory_bytes);
   if (topology.costs == defaults.costs) return;
   json.key("costs").begin_object();
   for (const CostField& field : kCostFields) {

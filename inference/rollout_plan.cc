@@ -1,5 +1,8 @@
 #include "shardwright/inference/rollout_plan.h"
 
+#include <span>
+#include <vector>
+
 #include "shardwright/core/error.h"
 
 namespace shardwright {
@@ -9,13 +12,22 @@ ShardingPlan choose_rollout_plan(const Model& model, const ShardOptions& options
     return choose_plan(model, options);
   ShardOptions halved = options;
   for (int64_t& bytes : halved.topology.memory_bytes) bytes /= 2;
+  if (halved.topology.host_memory_bytes) *halved.topology.host_memory_bytes /= 2;
   halved.topology.reserve_bytes = ceil_div(halved.topology.reserve_bytes, 2);
-  try {
-    return choose_plan(model, halved);
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kNoPlan) throw;
-    return choose_plan(model, options);
+  // Room for a roll-out is not worth slower lookups, so spilling comes last.
+  std::vector<ShardOptions> attempts = {halved, options};
+  if (options.topology.spill != Spill::kNone) {
+    attempts = {halved, options, halved, options};
+    attempts[0].topology.spill = attempts[1].topology.spill = Spill::kNone;
   }
+  for (const ShardOptions& attempt : std::span(attempts).first(attempts.size() - 1)) {
+    try {
+      return choose_plan(model, attempt);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kNoPlan) throw;
+    }
+  }
+  return choose_plan(model, options);
 }
 
 int64_t rollout_bytes(const Footprint& footprint) {

@@ -1,52 +1,15 @@
 #include "shardwright/planner/cache_model.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <numeric>
 #include <vector>
 
 #include "shardwright/core/arithmetic.h"
+#include "shardwright/planner/skew.h"
 
 namespace shardwright {
 namespace {
-
-// The integral of x^-exponent from 1 to `end`.
-double popularity_up_to(double end, double exponent) {
-  const double power = 1 - exponent;
-  return power == 0 ? std::log(end) : std::expm1(power * std::log(end)) / power;
-}
-
-// The sum over rows of min(the draws that a row expects, 1).
-double capped_draws(double draws, double rows, double exponent) {
-  const double draws_of_first = draws / popularity_up_to(rows + 1, exponent);
-  if (draws_of_first <= 1) return draws;
-  if (std::log(draws_of_first) >= exponent * std::log(rows + 1)) return rows;
-  const double last_full = std::pow(draws_of_first, 1 / exponent);
-  return last_full - 1 + last_full * popularity_up_to((rows + 1) / last_full, exponent);
-}
-
-// A row that expects d draws is reached with probability 1 - e^-d, which is the mean of min(d, t)
-// for an exponential t. These stand for t: its mean in each of several equally likely slices.
-constexpr int kSlices = 8;
-std::array<double, kSlices> exponential_slices() {
-  const auto mass_above = [](int slice) {  // The integral of t e^-t from the slice's start.
-    const double chance = 1 - static_cast<double>(slice) / kSlices;
-    return slice == kSlices ? 0 : chance * (1 - std::log(chance));
-  };
-  std::array<double, kSlices> means{};
-  for (int i = 0; i < kSlices; ++i) means[i] = kSlices * (mass_above(i) - mass_above(i + 1));
-  return means;
-}
-
-// How many different rows the draws reach, if the k-th most popular is drawn in proportion to
-// k^-exponent.
-double distinct_rows(double draws, double rows, double exponent) {
-  static const std::array<double, kSlices> kCaps = exponential_slices();
-  double sum = 0;
-  for (const double cap : kCaps) sum += cap * capped_draws(draws / cap, rows, exponent);
-  return sum / kSlices;
-}
 
 double output_bytes_per_batch(const TableConfig& table, int64_t batch_size, ScalarType type) {
   double rows = 0;
@@ -83,7 +46,7 @@ CacheModel::CacheModel(const Model& model, const Topology& topology, const CostC
     double bytes = std::min(calls, 1.0) * batches * output_bytes;
     for (const Reads& table : tables) {
       bytes += table.row_bytes *
-               distinct_rows(calls * batches * table.rows_per_batch, table.rows, exponent_);
+               distinct_rows(calls * batches * table.rows_per_batch, table.rows, table.exponent);
     }
     return bytes;
   };
@@ -104,8 +67,8 @@ double CacheModel::read_miss_share(const TableConfig& table, double batches) con
   const Reads reads = reads_of(table);
   const double draws = batches * reads.rows_per_batch;
   if (draws == 0) return 0;
-  const double added = distinct_rows((window_calls_ + 1) * draws, reads.rows, exponent_) -
-                       distinct_rows(window_calls_ * draws, reads.rows, exponent_);
+  const double added = distinct_rows((window_calls_ + 1) * draws, reads.rows, reads.exponent) -
+                       distinct_rows(window_calls_ * draws, reads.rows, reads.exponent);
   return std::clamp(added / draws, 0.0, 1.0);
 }
 
@@ -114,16 +77,14 @@ double CacheModel::write_miss_share() const {
 }
 
 CacheModel::Reads CacheModel::reads_of(const TableConfig& table) const {
-  double ids = 0;
-  for (size_t f = 0; f < table.feature_names.size(); ++f) {
-    ids += static_cast<double>(table.bags_per_batch(f, batch_size_)) * table.pooling_factors[f];
-  }
+  const double ids = table.ids_per_batch(batch_size_);
   const auto stride_bytes =
       static_cast<double>(round_up(row_bytes(table.type(), table.embedding_dim), row_alignment_));
   const double lines = cache_lines_per_row(table.type(), table.embedding_dim, row_alignment_);
   const double fetched_bytes = lines * kCacheLineBytes;
   return {static_cast<double>(table.rows()), std::min(stride_bytes, fetched_bytes),
-          ids * std::max(fetched_bytes / stride_bytes, 1.0)};
+          ids * std::max(fetched_bytes / stride_bytes, 1.0),
+          table.zipf_exponent.value_or(exponent_)};
 }
 
 }  // namespace shardwright

@@ -35,6 +35,7 @@ class CacheModel {
     double rows = 0;
     double row_bytes = 0;
     double rows_per_batch = 0;  // That come into the cache: a line also holds a row's neighbours.
+    double exponent = 0;
   };
 
   Reads reads_of(const TableConfig& table) const;

@@ -25,6 +25,7 @@ int64_t torchrec_column_multiple(DataType type) { return std::max(16 / bits_per_
 
 std::string torchrec_objection(const TableConfig& table, const TablePlacement& placed,
                                const Topology& topology) {
+  if (placed.spills()) return "TorchRec cannot execute shards that spill";
   const ShardingType type = placed.sharding_type;
   const std::string_view objection = torchrec_objection(table, type, topology.compute_device);
   if (!objection.empty()) return std::string(objection);

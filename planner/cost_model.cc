@@ -21,16 +21,22 @@ std::unique_ptr<CostModel> make_cost_model(CostModelKind kind, const Topology& t
                                           : make_inference_cost_model(topology, model);
 }
 
+Replicas replicas_of(const TablePlacement& placed) {
+  if (placed.sharding_type != ShardingType::kReplicated) return {};
+  return {static_cast<int>(placed.shards.size()),
+          std::ranges::count(placed.shards, 0, &Shard::rank) > 0};
+}
+
 std::vector<ShardCost> shard_costs(const CostModel& costs, const TableConfig& table,
                                    const TablePlacement& placed, bool shares_rows) {
-  const Replicas replicas{static_cast<int>(placed.shards.size()),
-                          std::ranges::count(placed.shards, 0, &Shard::rank) > 0};
+  const Replicas replicas = replicas_of(placed);
   std::vector<ShardCost> result;
   result.reserve(placed.shards.size());
   for (const Shard& shard : placed.shards) {
     result.push_back(placed.sharding_type == ShardingType::kReplicated
                          ? costs.replica_cost(table, replicas, shard.rank)
                          : costs.shard_cost(table, placed.sharding_type, shard));
+    result.back() = costs.with_storage(result.back(), table, shard, replicas);
     if (shares_rows) result.back().bytes -= costs.shared_bytes(table, shard);
   }
   return result;

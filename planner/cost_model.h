@@ -34,8 +34,15 @@ class CostModel {
   virtual ~CostModel() = default;
 
   // What a shard saves if it shares the rows of a table that it is tied to.
-  virtual int64_t shared_bytes(const TableConfig& /*table*/, const Block& /*block*/) const {
+  virtual int64_t shared_bytes(const TableConfig& /*table*/, const Shard& /*shard*/) const {
     return 0;
+  }
+
+  // The others price a shard whose rows are in memory. This turns such a price into that of the
+  // shard's own storage.
+  virtual ShardCost with_storage(ShardCost in_memory, const TableConfig& /*table*/,
+                                 const Shard& /*shard*/, Replicas /*replicas*/) const {
+    return in_memory;
   }
 
   // For a shard that is not a replica. The lower bound relies on three things. Bytes never fall
@@ -59,6 +66,8 @@ class CostModel {
 // For the tables of `model` at its batch size. It keeps no reference to either argument.
 std::unique_ptr<CostModel> make_cost_model(CostModelKind kind, const Topology& topology,
                                            const Model& model);
+
+Replicas replicas_of(const TablePlacement& placed);
 
 // One for each of the table's shards.
 std::vector<ShardCost> shard_costs(const CostModel& costs, const TableConfig& table,

@@ -4,6 +4,7 @@
 
 #include "shardwright/core/footprint.h"
 #include "shardwright/planner/cache_model.h"
+#include "shardwright/planner/spill_cost.h"
 
 namespace shardwright {
 namespace {
@@ -30,6 +31,8 @@ constexpr CostConstants kCpuCosts = {
     .inter_host_gb_per_s = 1.25,
     .intra_host_message_us = 200,
     .inter_host_message_us = 300,
+    .disk_read_us = 6,
+    .host_read_gb_per_s = 20,
 };
 constexpr CostConstants kA100Costs = {
     .shard_ns = 50,
@@ -49,6 +52,8 @@ constexpr CostConstants kA100Costs = {
     .inter_host_gb_per_s = 25,
     .intra_host_message_us = 10,
     .inter_host_message_us = 25,
+    .disk_read_us = 6,
+    .host_read_gb_per_s = 20,
 };
 
 class InferenceCostModel : public CostModel {
@@ -57,7 +62,8 @@ class InferenceCostModel : public CostModel {
       : topology_(topology),
         costs_(effective_costs(topology)),
         batch_size_(model.batch_size),
-        cache_(model, topology, costs_) {}
+        cache_(model, topology, costs_),
+        spill_(topology, model.batch_size) {}
 
   ShardCost shard_cost(const TableConfig& table, ShardingType type,
                        const Block& block) const override {
@@ -70,8 +76,21 @@ class InferenceCostModel : public CostModel {
                    {.rows = table.rows(), .columns = table.embedding_dim}, replicas, rank);
   }
 
-  int64_t shared_bytes(const TableConfig& table, const Block& block) const override {
-    return shard_layout(table, block, topology_.resident_row_alignment()).total_bytes;
+  int64_t shared_bytes(const TableConfig& table, const Shard& shard) const override {
+    return shard_layout(table, shard, topology_.resident_row_alignment(), shard.storage)
+        .total_bytes;
+  }
+
+  ShardCost with_storage(ShardCost cost, const TableConfig& table, const Shard& shard,
+                         Replicas replicas) const override {
+    if (!shard.storage.spills()) return cost;
+    cost.compute_ms +=
+        spill_.added_ms({&table, shard, shard_load(topology_, replicas, shard.rank).batches},
+                        spill_.cached_share(table, shard));
+    cost.bytes =
+        saturating_add(cost.bytes - shared_bytes(table, {static_cast<const Block&>(shard)}),
+                       shared_bytes(table, shard));
+    return cost;
   }
 
   // What a shard holds apart from its rows, when no id reaches it.
@@ -180,15 +199,17 @@ class InferenceCostModel : public CostModel {
       batch_ns += copies * write_ns(message.response_rows, message.response_bytes);
       traffic_bytes += load.remote_callers * (message.request_bytes + message.response_bytes);
     }
-    return {
-        load.batches > 0 ? fixed_ms(table) + load.batches * batch_ns * kMsPerNs : 0, traffic_bytes,
-        shard_footprint(table, type, block, topology_, batch_size_, replicas.count).total_bytes()};
+    return {load.batches > 0 ? fixed_ms(table) + load.batches * batch_ns * kMsPerNs : 0,
+            traffic_bytes,
+            shard_footprint(table, type, {block}, topology_, batch_size_, replicas.count)
+                .total_bytes()};
   }
 
   Topology topology_;
   CostConstants costs_;
   int64_t batch_size_;
   CacheModel cache_;
+  SpillCosts spill_;
 };
 
 }  // namespace

@@ -20,9 +20,10 @@ enum class Verdict {
 };
 constexpr auto enum_names(Verdict) { return std::array{"planned", "impossible", "not_found"}; }
 
-enum class RemedyKind { kMemory, kWorldSize, kShardingType, kConstraint, kInt4, kOption };
+enum class RemedyKind { kMemory, kWorldSize, kShardingType, kConstraint, kInt4, kOption, kSpill };
 constexpr auto enum_names(RemedyKind) {
-  return std::array{"memory", "world_size", "sharding_type", "constraint", "int4", "option"};
+  return std::array{"memory", "world_size", "sharding_type", "constraint",
+                    "int4",   "option",     "spill"};
 }
 
 // One change after which the planner did find a plan.

@@ -7,12 +7,14 @@
 #include <fmt/format.h>
 
 #include "shardwright/core/error.h"
+#include "shardwright/core/text.h"
 #include "shardwright/planner/diagnosis.h"
 #include "shardwright/planner/layout.h"
 #include "shardwright/planner/merged_ties.h"
 #include "shardwright/planner/remedies.h"
 #include "shardwright/planner/review.h"
 #include "shardwright/planner/solve.h"
+#include "shardwright/planner/spilling.h"
 #include "shardwright/planner/world_size.h"
 
 namespace shardwright {
@@ -70,6 +72,29 @@ double bound_without_memory(const Model& model, Topology topology, const Planner
   return solve(problem, options.effort, planning::Goal::kAnyPlan).lower_bound_ms;
 }
 
+double bound_with_spill(const Model& model, const Model& searched, const Topology& topology,
+                        const PlannerOptions& options, bool sums_ranks) {
+  const double in_memory_ms = bound_without_memory(model, topology, options);
+  const double spill_ms = planning::least_spill_ms(searched, topology);
+  return sums_ranks ? in_memory_ms + spill_ms
+                    : std::max(in_memory_ms, spill_ms / topology.world_size);
+}
+
+// For a model that has no plan although it may spill.
+planning::Obstacle find_obstacle_to_spill(const Model& model, const Topology& topology,
+                                          const PlannerOptions& options) {
+  const Problem smallest = planning::make_smallest_problem(model, topology, options);
+  planning::Obstacle obstacle = find_obstacle(smallest);
+  if (solve(smallest, options.effort, planning::Goal::kAnyPlan).solution) {
+    obstacle = {obstacle.kind,
+                fmt::format("the rows that spill need more than a host's {} of host_memory",
+                            format_bytes(topology.host_memory_bytes.value_or(0)))};
+  } else if (obstacle.kind != planning::Obstacle::Kind::kNoOption) {
+    obstacle.cause = "even behind the smallest row caches, " + obstacle.cause;
+  }
+  return obstacle;
+}
+
 void unmerge(const planning::MergedTies& merged, PlanResult& result) {
   if (!merged.is_exact) result.verdict = Verdict::kNotFound;
   for (Remedy& remedy : result.diagnosis.remedies) {
@@ -93,15 +118,24 @@ void check_planner_options(const PlannerOptions& options) {
 
 PlanResult plan_model(const Model& model, const Topology& topology, const PlannerOptions& options) {
   check_planner_options(options);
+  const bool may_spill = planning::may_spill(topology, options);
   const std::optional<planning::MergedTies> merged = planning::merge_ties(model, options);
   const Model& searched = merged ? merged->model : model;
   const Problem problem = planning::make_problem(searched, topology, options);
   const planning::Outcome outcome = solve(problem, options.effort, planning::Goal::kBestPlan);
   PlanResult result{.options_covered = describe_options(problem, options)};
-  if (!outcome.solution) {
-    const bool proved = outcome.lower_bound_ms == planning::kInfinity;
+  std::optional<Placement> placement;
+  if (outcome.solution) {
+    placement = to_placement(problem, *outcome.solution);
+  } else if (may_spill) {
+    placement = planning::place_with_spill(searched, topology, options, planning::Goal::kBestPlan);
+    result.options_covered += "; any shard behind a row cache of any size";
+  }
+  if (!placement) {
+    const bool proved = !may_spill && outcome.lower_bound_ms == planning::kInfinity;
     result.verdict = proved ? Verdict::kImpossible : Verdict::kNotFound;
-    const planning::Obstacle obstacle = find_obstacle(problem);
+    const planning::Obstacle obstacle =
+        may_spill ? find_obstacle_to_spill(searched, topology, options) : find_obstacle(problem);
     result.diagnosis = {obstacle.cause, obstacle.shortfall_bytes,
                         planning::find_remedies(searched, topology, options, obstacle)};
     state_shortfall(obstacle, result.diagnosis);
@@ -109,21 +143,27 @@ PlanResult plan_model(const Model& model, const Topology& topology, const Planne
     return result;
   }
 
-  Placement placement = to_placement(problem, *outcome.solution);
-  if (merged) placement = unmerged(*merged, placement);
-  ShardingPlan plan = to_plan(model, topology, placement);
+  ShardingPlan plan = to_plan(model, topology, merged ? unmerged(*merged, *placement) : *placement);
   PlanReview review = review_plan(model, topology, plan, options);
   if (!review.violations.empty()) {
     fail(ErrorKind::kInternal, "the planner made an invalid plan: {}", review.violations.front());
   }
-  const double bound_ms =
-      merged ? bound_without_memory(model, topology, options) : outcome.lower_bound_ms;
+  double bound_ms = outcome.lower_bound_ms;
+  if (!outcome.solution) {
+    bound_ms = bound_with_spill(model, searched, topology, options, problem.sums_ranks);
+  } else if (merged) {
+    bound_ms = bound_without_memory(model, topology, options);
+  }
   review.estimate.lower_bound_ms = snap_to_score(bound_ms, review.estimate.score_ms);
   plan.estimate = std::move(review.estimate);
   result.verdict = Verdict::kPlanned;
   result.plan = std::move(plan);
   result.warnings = std::move(review.warnings);
-  warn_of_spread_limit(*outcome.solution, topology, result);
+  if (outcome.solution) warn_of_spread_limit(*outcome.solution, topology, result);
+  if (topology.spill != Spill::kNone && !may_spill) {
+    result.warnings.push_back(fmt::format(
+        "spill is {}, but no memory is given, so every table counts as fitting", topology.spill));
+  }
   return result;
 }
 

@@ -28,15 +28,23 @@ auto space_key(const TableConfig& table) {
   return std::tuple_cat(
       std::tie(table.num_embeddings, table.embedding_dim, table.pooling_factors, table.pooling,
                table.is_weighted, table.num_embeddings_post_pruning, table.batch_sizes,
-               table.max_feature_lengths, table.constraints.min_partition),
+               table.max_feature_lengths, table.constraints.min_partition, table.zipf_exponent),
       std::tuple(table.type(), allows(kTableWise), allows(kColumnWise), allows(kRowWise),
                  allows(kReplicated), id_index_bytes(table),
                  table.id_map ? raw_id_space(table).id_count : 0));
 }
 
 struct SpaceOrder {
+  const CachedShares* shares;
+
+  double share_of(const SearchSpace& space) const {
+    const auto found = shares->find(space.table);
+    return found == shares->end() ? -1 : found->second;
+  }
+
   bool operator()(const SearchSpace& a, const SearchSpace& b) const {
     if (a.rank_set != b.rank_set) return a.rank_set < b.rank_set;
+    if (share_of(a) != share_of(b)) return share_of(a) < share_of(b);
     return space_key(*a.table) < space_key(*b.table);
   }
 };
@@ -45,6 +53,7 @@ struct SpaceOrder {
 Placement place_pinned(const Model& model, Topology topology, ShardingPlan pinned,
                        bool torchrec_compatible) {
   topology.memory_bytes.clear();
+  topology.host_memory_bytes.reset();
   pinned.world_size = 0;
   Placement placement = place_plan(model, topology, pinned, PlanScope::kSomeTables);
   const std::vector<TableRef> tables = list_tables(model);
@@ -79,9 +88,9 @@ class ItemMaker {
     intern(std::move(all));
   }
 
-  void run() {
+  void run(const CachedShares& shares) {
     std::map<std::string_view, std::vector<size_t>> groups;
-    std::map<SearchSpace, int, SpaceOrder> known;
+    std::map<SearchSpace, int, SpaceOrder> known(SpaceOrder{&shares});
     for (size_t t = 0; t < problem_.tables.size(); ++t) {
       const TableConfig& table = *problem_.tables[t].config;
       if (table.constraints.colocate) {
@@ -190,11 +199,13 @@ int64_t Problem::most_rows(const SearchSpace& space, double bytes) const {
   return low;
 }
 
-Problem make_problem(const Model& model, const Topology& topology, const PlannerOptions& options) {
+Problem make_problem(const Model& model, const Topology& topology, const PlannerOptions& options,
+                     const CachedShares& shares) {
   const bool torchrec_costs = options.cost_model == CostModelKind::kTorchRec;
   Problem problem{
       .tables = list_tables(model),
-      .costs = make_cost_model(options.cost_model, topology, model),
+      .costs = with_cached_shares(make_cost_model(options.cost_model, topology, model), topology,
+                                  shares),
       .rules = {.device = topology.compute_device,
                 .world_size = topology.world_size,
                 .torchrec_compatible = options.torchrec_compatible || torchrec_costs,
@@ -205,7 +216,7 @@ Problem make_problem(const Model& model, const Topology& topology, const Planner
                                   : Placement(problem.tables.size());
   problem.sums_ranks = problem.costs->ranks_share_threads();
   problem.ranks = make_ranks(problem, model, topology);
-  ItemMaker(problem).run();
+  ItemMaker(problem).run(shares);
   return problem;
 }
 

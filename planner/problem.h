@@ -13,6 +13,7 @@
 
 #include "shardwright/planner/cost_model.h"
 #include "shardwright/planner/search_space.h"
+#include "shardwright/planner/spilling_costs.h"
 
 namespace shardwright::planning {
 
@@ -106,7 +107,8 @@ inline int64_t extent(const SearchSpace& space, Cut cut) {
 }
 
 // Throws if the pinned plan is invalid for any reason but memory.
-Problem make_problem(const Model& model, const Topology& topology, const PlannerOptions& options);
+Problem make_problem(const Model& model, const Topology& topology, const PlannerOptions& options,
+                     const CachedShares& shares = {});
 
 Placement to_placement(const Problem& problem, const Solution& solution);
 

@@ -72,6 +72,7 @@ class RemedyFinder {
       });
     }
     relax_options();
+    if (for_memory) spill();
     return std::move(remedies_);
   }
 
@@ -145,6 +146,21 @@ class RemedyFinder {
                         });
       if (helped) break;
     }
+  }
+
+  void spill() {
+    if (options_.torchrec_compatible || options_.cost_model == CostModelKind::kTorchRec) return;
+    Topology spilling = topology_;
+    spilling.spill = spill_of(topology_.compute_device);
+    spilling.host_memory_bytes.reset();
+    if (spilling == topology_ || !can_plan(model_, spilling, options_)) return;
+    remedies_.push_back(
+        {RemedyKind::kSpill,
+         topology_.spill != Spill::kNone
+             ? "more memory on each host (--host-memory)"
+             : fmt::format("cold rows {}, behind a row cache (--spill {})",
+                           spilling.spill == Spill::kDisk ? "left on disk" : "in the host's memory",
+                           spilling.spill)});
   }
 
   void relax_options() {

@@ -8,6 +8,7 @@
 #include "shardwright/core/limits.h"
 #include "shardwright/planner/plan_result.h"
 #include "shardwright/planner/solve.h"
+#include "shardwright/planner/spilling.h"
 
 namespace shardwright::planning {
 namespace {
@@ -22,6 +23,10 @@ Verdict verdict_for(const Model& model, const Topology& topology, const PlannerO
   }
   const Outcome outcome = solve(problem, options.effort, Goal::kAnyPlan);
   if (outcome.solution) return Verdict::kPlanned;
+  if (may_spill(topology, options)) {
+    return place_with_spill(model, topology, options, Goal::kAnyPlan) ? Verdict::kPlanned
+                                                                      : Verdict::kNotFound;
+  }
   return outcome.lower_bound_ms == kInfinity ? Verdict::kImpossible : Verdict::kNotFound;
 }
 
@@ -66,7 +71,9 @@ WorldSizes search_world_sizes(const Model& model, const Topology& topology,
                               const PlannerOptions& options, int least) {
   const int most = most_ranks(topology);
   int size = std::max(
-      {least, ranks_for_rows(model, topology, options.cost_model), ranks_for_pins(options)});
+      {least,
+       may_spill(topology, options) ? 1 : ranks_for_rows(model, topology, options.cost_model),
+       ranks_for_pins(options)});
   WorldSizes sizes{.proven_minimum = size, .first_tried = std::min(size, most)};
   const auto attempt = [&](int world_size) {
     const Verdict verdict = verdict_for(model, with_world_size(topology, world_size), options);

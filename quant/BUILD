@@ -36,6 +36,7 @@ sw_library(
         "reference_ids.h",
         "table_chunks.h",
         "table_reader.h",
+        "tensors_in_files.h",
     ],
     deps = [
         ":rows",

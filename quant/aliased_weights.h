@@ -34,6 +34,9 @@ class AliasedWeights final : public WeightSource {
   std::optional<TensorView> view_in_memory(const std::string& name) const override {
     return source_.view_in_memory(stored_name(name));
   }
+  std::optional<TensorInFile> find_in_file(const std::string& name) const override {
+    return source_.find_in_file(stored_name(name));
+  }
 
  private:
   // Empty if the table has no weight.

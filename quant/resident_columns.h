@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -26,6 +27,14 @@ inline const RowSegment& find_segment(std::span<const RowSegment> segments, int6
     first += count / 2 & -static_cast<size_t>(first[count / 2].first_row <= row);
   }
   return *first;
+}
+
+// For a process that holds only rows [first_row, first_row + rows) of a table.
+inline std::vector<RowSegment> segments_of_one_shard(int64_t first_row, int64_t rows,
+                                                     int64_t table_rows, const std::byte* memory) {
+  const std::array<RowSegment, 3> all = {{{0}, {first_row, memory}, {first_row + rows}}};
+  return {all.begin() + (first_row > 0 ? 0 : 1),
+          all.end() - (first_row + rows < table_rows ? 0 : 1)};
 }
 
 // Some columns of a table, for all of its rows.

@@ -15,14 +15,14 @@ namespace {
 // Enough for fast reads, and little enough to stay in cache while it is quantized or copied.
 constexpr int64_t kChunkBytes = int64_t{512} << 10;
 
+}  // namespace
+
 // A chunk is then exactly what one checksum of a checkpoint covers (formats/checksum.h). A smaller
 // one would have the file read twice.
 int64_t chunk_rows(const TableReader& reader) {
   const auto rows = static_cast<uint64_t>(kChunkBytes / reader.weight_row_bytes());
   return static_cast<int64_t>(std::bit_floor(std::max<uint64_t>(rows, 1)));
 }
-
-}  // namespace
 
 TableChunks::TableChunks(std::span<const TableReader> readers) : readers_(readers) {
   for (const TableReader& reader : readers) {

@@ -20,6 +20,9 @@ struct TableChunk {
   int64_t rows = 0;
 };
 
+// Of each chunk of the table but its last.
+int64_t chunk_rows(const TableReader& reader);
+
 // The readers must outlive it.
 class TableChunks {
  public:

@@ -13,6 +13,7 @@
 #include "shardwright/quant/checkpoint_names.h"
 #include "shardwright/quant/resident_columns.h"
 #include "shardwright/quant/row_codec.h"
+#include "shardwright/quant/tensors_in_files.h"
 
 namespace shardwright {
 namespace {
@@ -291,6 +292,37 @@ Tensor TableReader::read_rows(int64_t begin, int64_t count, QuantizationError* e
            has_scale_and_bias(type) ? "scale or bias" : "values", type);
   }
   return rows;
+}
+
+std::vector<TableReader::RowPart> TableReader::find_in_files(std::string_view purpose) const {
+  const auto in_file = [&](const char* suffix) {
+    std::optional<TensorInFile> tensor = source_->find_in_file(prefix_ + suffix);
+    if (tensor && !is_float()) return *std::move(tensor);
+    refuse(
+        "{} cannot {}, because {} {}; write a checkpoint with `quantize` or `export`, and load "
+        "that",
+        table_.label(), purpose, printable(source_->origin()),
+        tensor ? "has it in float" : "is not a file");
+  };
+  const DataType type = table_.config->type();
+  const int64_t dim = table_.config->embedding_dim;
+  if (form_ != Form::kSplit)
+    return {{in_file(kWeightSuffix), source_row_bytes_, 0, row_bytes(type, dim)}};
+  return {{in_file(kWeightSuffix), weight_row_bytes(), header_bytes(type), code_bytes(type, dim)},
+          {in_file(kScaleSuffix), 2, 0, 2},
+          {in_file(kBiasSuffix), 2, 2, 2}};
+}
+
+TableReader TableReader::detach(TableRef table) const {
+  std::vector<std::string> names = {prefix_ + kWeightSuffix};
+  if (form_ == Form::kSplit)
+    names.insert(names.end(), {prefix_ + kScaleSuffix, prefix_ + kBiasSuffix});
+  TableReader copy = *this;
+  copy.aliased_.reset();
+  copy.detached_ = std::make_shared<const TensorsInFiles>(*source_, names);
+  copy.source_ = copy.detached_.get();
+  copy.table_ = table;
+  return copy;
 }
 
 Tensor TableReader::read_remapping(int64_t begin, int64_t count) const {

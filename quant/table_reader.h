@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "shardwright/core/arithmetic.h"
@@ -50,6 +51,20 @@ class TableReader {
   void quantize_into(int64_t begin, const MutableTensorView& out,
                      QuantizationError* error = nullptr) const;
 
+  // One of the tensors over which a quantized table's rows are spread.
+  struct RowPart {
+    TensorInFile tensor;
+    int64_t stride_bytes = 0;  // In the tensor.
+    int64_t offset_bytes = 0;  // In a stored row.
+    int64_t bytes = 0;
+  };
+  // The weight is first. Throws unless the table is quantized and lies in files. `purpose`
+  // completes "the table cannot ...".
+  std::vector<RowPart> find_in_files(std::string_view purpose) const;
+  // For such a table: a copy whose read_rows() needs neither the source nor the model. `table`
+  // is the same table in a model that will outlive the copy.
+  TableReader detach(TableRef table) const;
+
   // Read a remapping this many entries at a time.
   static constexpr int64_t kRemappingChunk = 65'536;
   bool has_remapping() const { return has_remapping_; }
@@ -83,6 +98,7 @@ class TableReader {
   Tensor read(const std::string& name, int64_t begin, int64_t count) const;
 
   std::shared_ptr<const AliasedWeights> aliased_;  // May be null.
+  std::shared_ptr<const WeightSource> detached_;   // Likewise.
   const WeightSource* source_;
   TableRef table_;
   std::string prefix_;

@@ -5,6 +5,7 @@
 #include "shardwright/server/protocol/inference.pb.h"
 #include "shardwright/server/protocol/protobuf_codec.h"
 #include "shardwright/server/protocol/reflection.pb.h"
+#include "shardwright/server/runtime/late.h"
 
 namespace shardwright::server {
 namespace {
@@ -67,6 +68,12 @@ ServerReflectionResponse reflect(const ServerReflectionRequest& request) {
   return response;
 }
 
+int count_lookup_workers(const ServerOptions& options) {
+  constexpr int kDefault = 8;
+  if (!options.rank) return 0;
+  return options.workers > 0 ? options.workers : kDefault;
+}
+
 }  // namespace
 
 template <typename Request, typename Answer>
@@ -78,7 +85,37 @@ void GrpcMethods::add(const std::string& method, Answer answer) {
   };
 }
 
-GrpcMethods::GrpcMethods(const Services& services) : services_(services) {
+struct GrpcMethods::WaitingLookup final : Job {
+  WaitingLookup(GrpcCall& of, std::string_view request, const Services& services)
+      : call(of), memory(services.buffers), metrics(services.metrics) {
+    memory.resize(std::ssize(request));
+    message = request;
+    deadline = call.deadline();
+    queued = Clock::now();
+  }
+
+  void refuse(const Status& status) override {
+    metrics.count_request(Protocol::kShard, status.code);
+    call.refuse(status);
+  }
+
+  GrpcCall& call;
+  Reservation memory;
+  Metrics& metrics;
+  std::string message;
+};
+
+GrpcMethods::GrpcMethods(const Services& services)
+    : services_(services),
+      waiting_lookups_({count_lookup_workers(services.options), services.options.limits.queue},
+                       [this](Scheduler::Jobs& jobs) {
+                         auto& lookup = static_cast<WaitingLookup&>(*jobs.front());
+                         try {
+                           look_up(lookup.call, lookup.message, lookup.deadline);
+                         } catch (const std::exception& error) {
+                           lookup.refuse(status_of(error));
+                         }
+                       }) {
   const MetadataService& metadata = services.metadata;
   const std::string prefix = "/inference.GRPCInferenceService/";
   methods_[prefix + "ModelInfer"] = [this](GrpcCall& call, std::string_view message) {
@@ -110,7 +147,7 @@ GrpcMethods::GrpcMethods(const Services& services) : services_(services) {
         fmt::format("/grpc.reflection.{}.ServerReflection/ServerReflectionInfo", version), reflect);
   }
   if (!services.options.rank) return;
-  methods_[kLookupMethod] = std::bind_front(&GrpcMethods::look_up, this);
+  methods_[kLookupMethod] = std::bind_front(&GrpcMethods::take_lookup, this);
   methods_[kCheckMethod] = [this](GrpcCall& call, std::string_view message) {
     call.reply(services_.shards.check(message, services_.metadata.is_draining()),
                Reservation(services_.buffers));
@@ -130,19 +167,25 @@ bool GrpcMethods::admit(const std::string& method, std::string_view authorizatio
   return method.ends_with("/ServerReflectionInfo");
 }
 
-// It is short, and waits for nothing, so it runs on gRPC's thread. The buffers bound how many do.
-void GrpcMethods::look_up(GrpcCall& call, std::string_view message) {
-  const Clock::time_point start = Clock::now();
-  Reservation memory(services_.buffers);
-  std::string response;
+// A lookup in memory is short, so it runs on gRPC's thread. The buffers bound how many do. One that
+// may wait for a disk would hold up health checks there.
+void GrpcMethods::take_lookup(GrpcCall& call, std::string_view message) {
   try {
-    if (start >= call.deadline() || call.is_cancelled())
-      reject(Code::kLate, "the front end no longer waits for the lookup");
-    response = services_.shards.look_up(message, memory);
+    if (!services_.shards.reads_files()) return look_up(call, message, call.deadline());
+    waiting_lookups_.submit(std::make_unique<WaitingLookup>(call, message, services_));
   } catch (const std::exception& error) {
     services_.metrics.count_request(Protocol::kShard, status_of(error).code);
     throw;
   }
+}
+
+void GrpcMethods::look_up(GrpcCall& call, std::string_view message, Clock::time_point deadline) {
+  const Clock::time_point start = Clock::now();
+  if (start >= deadline || call.is_cancelled())
+    reject(Code::kLate, "the front end no longer waits for the lookup");
+  Reservation memory(services_.buffers);
+  const DeadlineScope scope(deadline);
+  std::string response = within_deadline([&] { return services_.shards.look_up(message, memory); });
   services_.metrics.observe(Stage::kLookup, Clock::now() - start);
   services_.metrics.count_request(Protocol::kShard, Code::kOk);
   call.reply(std::move(response), std::move(memory));

@@ -24,10 +24,13 @@ class GrpcMethods final : public GrpcHandler {
   // `answer` takes a Request and returns a message.
   template <typename Request, typename Answer>
   void add(const std::string& method, Answer answer);
-  void look_up(GrpcCall& call, std::string_view message);
+  struct WaitingLookup;
+  void take_lookup(GrpcCall& call, std::string_view message);
+  void look_up(GrpcCall& call, std::string_view message, Clock::time_point deadline);
 
   const Services services_;
   std::map<std::string, std::function<void(GrpcCall&, std::string_view)>> methods_;
+  Scheduler waiting_lookups_;
 };
 
 }  // namespace shardwright::server

@@ -24,12 +24,13 @@ grpc::Status to_grpc(const Status& status, bool is_for_front_end) {
   using enum grpc::StatusCode;
   constexpr std::array<grpc::StatusCode, enum_names(Code{}).size()> kCodes = {
       OK,          INVALID_ARGUMENT, INVALID_ARGUMENT, UNAUTHENTICATED, NOT_FOUND, UNIMPLEMENTED,
-      UNAVAILABLE, UNAVAILABLE,      UNAVAILABLE,      INTERNAL};
-  // A front end must be able to tell a busy replica from a lost one.
-  const bool is_busy =
-      is_for_front_end && (status.code == Code::kOverloaded || status.code == Code::kLate);
-  return {is_busy ? RESOURCE_EXHAUSTED : kCodes[static_cast<size_t>(status.code)],
-          status.message.substr(0, kMaxStatusBytes)};
+      UNAVAILABLE, UNAVAILABLE,      UNAVAILABLE,      UNAVAILABLE,     INTERNAL};
+  grpc::StatusCode code = kCodes[static_cast<size_t>(status.code)];
+  // A front end must be able to tell a lost replica from one that is busy, or lacks only some rows.
+  if (is_for_front_end && (status.code == Code::kOverloaded || status.code == Code::kLate))
+    code = RESOURCE_EXHAUSTED;
+  if (is_for_front_end && status.code == Code::kUnreadable) code = DATA_LOSS;
+  return {code, status.message.substr(0, kMaxStatusBytes)};
 }
 
 grpc::ByteBuffer to_buffer(std::string bytes) {

@@ -58,8 +58,8 @@ HttpRoute parse_route(const HttpHead& head) {
 }
 
 int http_status(Code code) {
-  constexpr std::array<int, enum_names(Code{}).size()> kStatus = {200, 400, 413, 401, 404,
-                                                                  501, 503, 503, 503, 500};
+  constexpr std::array<int, enum_names(Code{}).size()> kStatus = {200, 400, 413, 401, 404, 501,
+                                                                  503, 503, 503, 503, 500};
   return kStatus[static_cast<size_t>(code)];
 }
 

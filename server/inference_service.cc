@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "shardwright/core/deadline.h"
 #include "shardwright/core/process_limits.h"
+#include "shardwright/server/runtime/late.h"
 #include "shardwright/server/runtime/log.h"
 
 namespace shardwright::server {
@@ -121,6 +123,7 @@ void InferenceService::execute(Scheduler::Jobs& jobs) {
   }
   if (requests.empty()) return;
   try {
+    const DeadlineScope scope(deadline);
     backend_.run(deadline, [&](const ModelVersion& version, const LookUp& look_up) {
       run_all(requests, version, look_up);
     });
@@ -169,7 +172,7 @@ void InferenceService::run_together(std::span<Request* const> requests, const Mo
              format_bytes(bytes), format_bytes(options_.limits.lookup_bytes));
     }
     memory->grow(bytes);
-    Outputs outputs = look_up(lookup, batch);
+    Outputs outputs = within_deadline([&] { return look_up(lookup, batch); });
     lookup_time += Clock::now() - begin;
     return outputs;
   };
@@ -190,8 +193,8 @@ void InferenceService::run_together(std::span<Request* const> requests, const Mo
 }
 
 void InferenceService::respond(Request& request) {
-  if (request.failure) return request.refuse(*request.failure);
   const Clock::time_point start = Clock::now();
+  if (request.failure) return request.refuse(*request.failure);
   try {
     if (start > request.deadline) reject(Code::kLate, "the request's deadline passed while it ran");
     request.exchange->memory.resize(request.exchange->encode(request.decoded, request.response));

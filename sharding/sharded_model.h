@@ -59,7 +59,8 @@ struct TableUpdate {
 class ShardedModel {
  public:
   // Completes and validates the model, the topology and the plan, and only then loads the shards
-  // from `source`, which is not needed afterwards.
+  // from `source`, which is not needed afterwards. Files that hold spilled or mapped rows stay
+  // open.
   static ShardedModel load(Model model, Topology topology, const ShardingPlan& plan,
                            const WeightSource& source, const RuntimeOptions& options = {});
 

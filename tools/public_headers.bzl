@@ -14,6 +14,7 @@ PUBLIC_HEADERS = [
     "core/batch.h",
     "core/batch_ops.h",
     "core/cost_constants.h",
+    "core/deadline.h",
     "core/device.h",
     "core/enum_names.h",
     "core/error.h",

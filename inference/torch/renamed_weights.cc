@@ -32,4 +32,9 @@ std::optional<TensorView> RenamedWeights::view_in_memory(const std::string& name
   return entry.source->view_in_memory(entry.name);
 }
 
+std::optional<TensorInFile> RenamedWeights::find_in_file(const std::string& name) const {
+  const Entry& entry = entries_.at(name);
+  return entry.source->find_in_file(entry.name);
+}
+
 }  // namespace shardwright

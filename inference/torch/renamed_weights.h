@@ -21,6 +21,7 @@ class RenamedWeights final : public WeightSource {
   void read_rows(const std::string& name, int64_t begin, int64_t count,
                  std::byte* out) const override;
   std::optional<TensorView> view_in_memory(const std::string& name) const override;
+  std::optional<TensorInFile> find_in_file(const std::string& name) const override;
 
  private:
   struct Entry {

@@ -2,10 +2,34 @@
 
 #include <algorithm>
 
+#include "shardwright/core/footprint.h"
 #include "shardwright/core/ties.h"
 #include "shardwright/planner/cost_model.h"
+#include "shardwright/planner/spill_cost.h"
 
 namespace shardwright {
+namespace {
+
+void add_spill(const TableConfig& config, const Topology& topology, const SpillCosts& costs,
+               bool shares_rows, TableBreakdown& table) {
+  const Replicas replicas = replicas_of(table.placement);
+  double weight = 0;
+  for (const Shard& shard : table.placement.shards) {
+    if (!shard.storage.spills()) continue;
+    const double batches = shard_load(topology, replicas, shard.rank).batches;
+    const double share = batches * static_cast<double>(shard.rows);
+    table.cached_ids += costs.ids({&config, shard, batches});
+    table.hit_rate += share * costs.hit_rate(config, costs.cached_share(config, shard));
+    weight += share;
+    if (shares_rows) continue;
+    table.spilled_bytes = saturating_add(
+        table.spilled_bytes, shard_rows_bytes(config, shard, topology.resident_row_alignment()));
+    table.cache_bytes = saturating_add(table.cache_bytes, shard.storage.cache_bytes);
+  }
+  if (weight > 0) table.hit_rate /= weight;
+}
+
+}  // namespace
 
 int PlanBreakdown::slowest_rank() const {
   return static_cast<int>(std::ranges::max_element(ranks, {}, &RankBreakdown::time_ms) -
@@ -40,6 +64,7 @@ PlanBreakdown break_down(const Model& model, const Topology& topology, const Pla
                                .capacity_bytes = topology.capacity_bytes(rank)});
   }
   const std::vector<TableRef> tables = list_tables(model);
+  const SpillCosts spill_costs(topology, model.batch_size);
   const std::vector<bool> shares = shares_rows(model, placement);
   for (size_t t = 0; t < tables.size(); ++t) {
     const TableConfig& config = *tables[t].config;
@@ -59,6 +84,7 @@ PlanBreakdown break_down(const Model& model, const Topology& topology, const Pla
       table.time_ms += rank.shards.back().time_ms;
       table.bytes = saturating_add(table.bytes, each[s].bytes);
     }
+    add_spill(config, topology, spill_costs, shares[t], table);
     breakdown.tables.push_back(std::move(table));
   }
   for (RankBreakdown& rank : breakdown.ranks) {

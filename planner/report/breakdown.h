@@ -25,6 +25,12 @@ struct TableBreakdown {
   TablePlacement placement;
   double time_ms = 0;  // Summed over its shards, as are the bytes.
   int64_t bytes = 0;
+
+  // Of its shards that spill.
+  int64_t spilled_bytes = 0;
+  int64_t cache_bytes = 0;
+  double cached_ids = 0;  // That they look up in each call.
+  double hit_rate = 0;    // That is expected of those.
 };
 
 struct RankBreakdown {

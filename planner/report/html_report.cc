@@ -123,7 +123,8 @@ std::string table_rows(const PlanBreakdown& plan, const PlanDiff* diff) {
         number(table.columns, std::to_string(table.columns)), table.data_type,
         number(table.time_ms, format_time(table.time_ms)),
         number(table.bytes, format_bytes(table.bytes)), table.placement.sharding_type,
-        describe_placement(table.placement),
+        describe_placement(table.placement) + (table.placement.spills() ? ": " : "") +
+            describe_cache(table),
         diff != nullptr ? fmt::format("<td>{}</td>", before[t]) : "");
   }
   return html;
@@ -145,9 +146,11 @@ std::string render_html(const PlanBreakdown& plan, const PlanDiff* diff) {
   const auto fact = [](std::string_view label, const std::string& text) {
     return fmt::format("<dt>{}</dt><dd>{}</dd>\n", label, escape(text));
   };
+  const std::string spill = describe_spill(plan);
   const std::string facts =
       fact("Plan", describe_contents(plan)) + fact("Score", describe_score(plan)) +
       fact("Bottleneck", describe_bottleneck(plan)) + fact("Memory", describe_memory(plan)) +
+      (spill.empty() ? "" : fact("Spill", spill)) +
       (diff != nullptr ? fact("Change", summarize_diff(plan, *diff)) : "");
   return fmt::format(R"(<!DOCTYPE html>
 <html lang="en">

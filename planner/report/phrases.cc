@@ -67,7 +67,40 @@ std::string describe_placement(const TablePlacement& placed) {
       cuts += fmt::format("{}{}", cuts.empty() ? " " : "+", by_rows ? shard.rows : shard.columns);
     }
   }
-  return fmt::format("{}{} on {}", placed.sharding_type, cuts, describe_ranks(shards));
+  std::string text = fmt::format("{}{} on {}", placed.sharding_type, cuts, describe_ranks(shards));
+  std::vector<Shard> spilled = shards;
+  std::erase_if(spilled, [](const Shard& shard) { return !shard.storage.spills(); });
+  if (spilled.empty()) return text;
+  return fmt::format("{}, spilled to {}{}", text, spilled.front().storage.spill,
+                     spilled.size() < shards.size() ? " from " + describe_ranks(spilled) : "");
+}
+
+std::string describe_cache(const TableBreakdown& table) {
+  if (!table.placement.spills()) return "";
+  const std::string cache =
+      table.cache_bytes > 0 ? format_bytes(table.cache_bytes) + " of cache" : "a shared cache";
+  return fmt::format("{}, {:.1f}% hits", cache, 100 * table.hit_rate);
+}
+
+std::string describe_spill(const PlanBreakdown& plan) {
+  TableBreakdown all;
+  int64_t tables = 0;
+  double hits = 0;
+  for (const TableBreakdown& table : plan.tables) {
+    tables += table.placement.spills() ? 1 : 0;
+    all.spilled_bytes = saturating_add(all.spilled_bytes, table.spilled_bytes);
+    all.cache_bytes = saturating_add(all.cache_bytes, table.cache_bytes);
+    all.cached_ids += table.cached_ids;
+    hits += table.cached_ids * table.hit_rate;
+  }
+  if (tables == 0) return "";
+  return fmt::format(
+      "{} of {} lie {}, behind {} of row caches. Expected: {:.1f}% hits, and {:.0f} misses in each "
+      "call.",
+      format_bytes(all.spilled_bytes), counted(tables, "table"),
+      plan.topology.compute_device == DeviceType::kCpu ? "on disk" : "in host memory",
+      format_bytes(all.cache_bytes), all.cached_ids > 0 ? 100 * hits / all.cached_ids : 100,
+      all.cached_ids - hits);
 }
 
 std::string describe_shard(const PlanBreakdown& plan, const ShardBreakdown& shard) {

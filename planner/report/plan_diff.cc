@@ -38,7 +38,7 @@ PlanDiff diff_plans(const PlanBreakdown& before, const PlanBreakdown& after) {
     for (const Shard& shard : now.shards) {
       values += common_values(shard, shard);
       for (const Shard& old : std::ranges::equal_range(old_shards, shard.rank, {}, &Shard::rank)) {
-        kept += common_values(shard, old);
+        if (old.storage.spill == shard.storage.spill) kept += common_values(shard, old);
       }
     }
     const double loaded =

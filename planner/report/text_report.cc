@@ -99,11 +99,30 @@ std::string table_list(const PlanBreakdown& plan) {
   return text + omitted(plan.tables.size(), shown.size(), "table");
 }
 
+std::string cache_list(const PlanBreakdown& plan) {
+  const auto misses = [&](size_t t) {
+    const TableBreakdown& table = plan.tables[t];
+    return table.placement.spills() ? table.cached_ids * (1 - table.hit_rate) : -1;
+  };
+  const auto count = static_cast<size_t>(
+      std::ranges::count_if(plan.tables, &TablePlacement::spills, &TableBreakdown::placement));
+  if (count == 0) return "";
+  std::string text = fmt::format("\n{:>9} {:>11} {:>11} {:>8}  tables that spill\n", "hit rate",
+                                 "cache", "spilled", "misses");
+  for (const size_t t : largest(plan.tables.size(), std::min(count, kMostTablesShown), misses)) {
+    const TableBreakdown& table = plan.tables[t];
+    text += fmt::format("{:>8.1f}% {:>11} {:>11} {:>8.0f}  {}\n", 100 * table.hit_rate,
+                        format_bytes(table.cache_bytes), format_bytes(table.spilled_bytes),
+                        misses(t), in_quotes(table.name));
+  }
+  return text + omitted(count, kMostTablesShown, "table");
+}
+
 }  // namespace
 
 std::string summarize_plan(const PlanBreakdown& plan) {
   return paragraph("Plan", describe_contents(plan)) + paragraph("Score", describe_score(plan)) +
-         paragraph("Memory", describe_memory(plan));
+         paragraph("Memory", describe_memory(plan)) + paragraph("Spill", describe_spill(plan));
 }
 
 std::string describe_certificate(const PlanResult& result) {
@@ -120,7 +139,7 @@ std::string describe_certificate(const PlanResult& result) {
 std::string explain_plan(const PlanBreakdown& plan) {
   return fmt::format("{}{}\n{}\n{}", summarize_plan(plan),
                      paragraph("Bottleneck", describe_bottleneck(plan)), rank_table(plan),
-                     table_list(plan));
+                     table_list(plan) + cache_list(plan));
 }
 
 std::string summarize_diff(const PlanBreakdown& after, const PlanDiff& diff) {

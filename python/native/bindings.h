@@ -34,6 +34,7 @@ void bind_engine(nb::module_& module);
 void bind_live_model(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_packages(nb::module_& module);
+void bind_profiling(nb::module_& module);
 void bind_processes(nb::module_& module);
 
 }  // namespace shardwright::python

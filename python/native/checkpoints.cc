@@ -89,14 +89,7 @@ nb::object dequantize(const std::string& config_json, size_t table, nb::handle w
   }());
 }
 
-// nanobind would take a SafetensorsFile for copyable.
-struct OpenFile : SafetensorsFile {
-  explicit OpenFile(const Path& path) : SafetensorsFile(path) {}
-  OpenFile(const OpenFile&) = delete;
-  OpenFile& operator=(const OpenFile&) = delete;
-};
-
-auto list_specs(const OpenFile& file) {
+auto list_specs(const BoundFile& file) {
   std::vector<std::tuple<std::string, std::string, std::vector<int64_t>, int64_t>> specs;
   for (const TensorSpec& tensor : file.tensors()) {
     specs.emplace_back(tensor.name, tensor.dtype, tensor.shape, tensor.size_bytes);
@@ -104,7 +97,7 @@ auto list_specs(const OpenFile& file) {
   return specs;
 }
 
-nb::object read_bytes(const OpenFile& file, const std::string& name, int64_t offset,
+nb::object read_bytes(const BoundFile& file, const std::string& name, int64_t offset,
                       int64_t count) {
   const Tensor bytes = Tensor::vector(ScalarType::kUInt8, count);
   {
@@ -121,7 +114,7 @@ void bind_checkpoints(nb::module_& module) {
   module.def("quantize", quantize, "config"_a, "weights"_a, "output"_a, "split"_a,
              "max_error"_a.none(), "metadata"_a);
   module.def("dequantize", dequantize);
-  nb::class_<OpenFile>(module, "SafetensorsFile")
+  nb::class_<BoundFile>(module, "SafetensorsFile")
       .def(nb::init<const Path&>(), WithoutGil())
       .def_static("recognizes", is_safetensors)
       .def("paths", &SafetensorsFile::paths)

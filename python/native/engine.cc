@@ -55,6 +55,11 @@ RuntimeOptions runtime_from(const std::string& text, const ProcessGroup* group) 
     runtime.gpu.indices = gpus->as_list([](const JsonValue& index) { return index.as_int(0); });
   }
   runtime.gpu.defer_errors = json.at("defer_errors").as_bool();
+  if (const auto mmap = json.find("mmap")) runtime.files.mmap = mmap->as_bool();
+  if (const auto reader = json.find("disk_reader"))
+    runtime.files.disk_reader = reader->as_enum<DiskReader>();
+  if (const auto timeout = json.find("read_timeout_ms"))
+    runtime.files.read_timeout = std::chrono::milliseconds(timeout->as_int64());
   return with_checkpoint_reader(std::move(runtime));
 }
 

@@ -7,6 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <optional>
@@ -61,12 +62,21 @@ std::map<std::string, int64_t> counts_of(const ServingStats& stats) {
 }
 
 auto tables_of(const ServingStats& stats) {
-  std::vector<std::tuple<std::string, int64_t, int64_t, int64_t, int64_t, int64_t>> tables;
-  tables.reserve(stats.tables.size());
-  for (const TableStats& table : stats.tables) {
-    tables.emplace_back(table.name, table.requests, table.ids, table.skipped_ids, table.bytes,
-                        table.missed_ids);
-  }
+  std::vector<std::tuple<std::string, std::map<std::string, int64_t>>> tables(stats.tables.size());
+  std::ranges::transform(stats.tables, tables.begin(), [](const TableStats& table) {
+    return std::tuple(table.name,
+                      std::map<std::string, int64_t>{{"requests", table.requests},
+                                                     {"ids", table.ids},
+                                                     {"skipped_ids", table.skipped_ids},
+                                                     {"bytes", table.bytes},
+                                                     {"missed_ids", table.missed_ids},
+                                                     {"cache_hits", table.cache_hits},
+                                                     {"cache_misses", table.cache_misses},
+                                                     {"spilled_bytes", table.spilled_bytes},
+                                                     {"mapped_bytes", table.mapped_bytes},
+                                                     {"unchecked_bytes", table.unchecked_bytes},
+                                                     {"updated_bytes", table.updated_bytes}});
+  });
   return tables;
 }
 
@@ -139,6 +149,8 @@ void bind_live_model(nb::module_& module) {
       .def("since", &ServingStats::since)
       .def("counts", counts_of)
       .def("tables", tables_of)
+      .def_ro("disk_reader", &ServingStats::disk_reader)
+      .def_ro("direct_io", &ServingStats::direct_io)
       .def("latency_ms", [](Stats stats, double at) { return stats.latency.percentile_ms(at); })
       .def("pause_ms", [](Stats stats, double at) { return stats.pauses.percentile_ms(at); });
 

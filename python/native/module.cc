@@ -51,6 +51,7 @@ NB_MODULE(_native, module) {  // NOLINT
   python::bind_names(module);
   python::bind_planning(module);
   python::bind_engine(module);
+  python::bind_profiling(module);
   python::bind_live_model(module);
   python::bind_checkpoints(module);
   python::bind_packages(module);

@@ -75,6 +75,13 @@ std::optional<TensorView> PythonWeights::view_in_memory(const std::string& name)
   return view_of_array(found->second, name);
 }
 
+std::optional<TensorInFile> PythonWeights::find_in_file(const std::string& name) const {
+  const nb::gil_scoped_acquire gil;
+  const nb::object place = weights_.attr("place_in_file")(name);
+  if (place.is_none()) return std::nullopt;
+  return nb::cast<const BoundFile&>(place[0]).find_in_file(nb::cast<std::string>(place[1]));
+}
+
 void PythonWeights::copy_to(const TensorSpec& tensor, SafetensorsWriter& writer) const {
   if (tensor.size_bytes == 0) return;
   const int64_t rows = rows_.at(tensor.name);

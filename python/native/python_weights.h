@@ -15,6 +15,13 @@
 
 namespace shardwright::python {
 
+// nanobind would take a SafetensorsFile for copyable.
+struct BoundFile : SafetensorsFile {
+  explicit BoundFile(const std::filesystem::path& path) : SafetensorsFile(path) {}
+  BoundFile(const BoundFile&) = delete;
+  BoundFile& operator=(const BoundFile&) = delete;
+};
+
 // Wraps a _native.Weights, which must outlive it. Make it with the GIL. Its methods take the GIL
 // when they need it, so call them without. An exception that Python raises passes through them.
 class PythonWeights final : public WeightSource {
@@ -27,6 +34,7 @@ class PythonWeights final : public WeightSource {
   void read_rows(const std::string& name, int64_t begin, int64_t count,
                  std::byte* out) const override;
   std::optional<TensorView> view_in_memory(const std::string& name) const override;
+  std::optional<TensorInFile> find_in_file(const std::string& name) const override;
 
   // In the order of their names.
   std::vector<TensorSpec> tensors() const;

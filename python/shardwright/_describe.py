@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeGuard
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeGuard
 
 from shardwright import _native
 from shardwright._calls import entry_point, interruptibly, warn
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Model: TypeAlias = "torch.nn.Module | Mapping[str, Any] | Path | Description"
 Size: TypeAlias = int | str | list[int] | list[str]
+Spill: TypeAlias = Literal["none", "host", "disk"]
 
 
 class ModelOptions(TypedDict, total=False):
@@ -33,6 +34,8 @@ class ModelOptions(TypedDict, total=False):
     batch_size: int | None
     topology: Mapping[str, Any] | Path | None
     modules: Sequence[str] | None
+    spill: Spill | None
+    host_memory: int | str | None
 
 
 class Options(ModelOptions, total=False):
@@ -59,6 +62,8 @@ def describe(
     compute_device: str | None = None,
     device_memory_size: Size | None = None,
     modules: Sequence[str] | None = None,
+    spill: Spill | None = None,
+    host_memory: int | str | None = None,
 ) -> Config:
     """The model's config, checked and with its defaults filled in. `json.dump` makes a config file of it.
 
@@ -78,6 +83,8 @@ def describe(
         device_memory_size: Each rank's memory: bytes, or text such as "80GiB". A list gives one for each rank.
         modules: Globs over the paths of the nn.EmbeddingBag and nn.Embedding modules to take. By default a model
             with no TorchRec collection gives all of them, and one with a collection none.
+        spill: Where a plan may keep rows that do not fit the ranks' memory: on "disk" for CPUs, on the "host" for GPUs.
+        host_memory: For spill="host": what each host has for that.
     """
     description = _read(model, modules)
     config = description.config
@@ -94,6 +101,8 @@ def describe(
         "world_size": world_size,
         "compute_device": None if compute_device is None else str(compute_device),
         "memory": device_memory_size,
+        "spill": spill,
+        "host_memory": host_memory,
         "output_dtype": None if output_dtype is None else output_type(output_dtype),
     }
     config["topology"] = override_topology(config.get("topology", {}), topology)

@@ -130,7 +130,13 @@ class Plan:
 
 def _table_sharding(table: Config) -> TableSharding:
     shards = [
-        Shard(tuple(shard["shard_offsets"]), tuple(shard["shard_sizes"]), shard.get("placement", ""))
+        Shard(
+            tuple(shard["shard_offsets"]),
+            tuple(shard["shard_sizes"]),
+            shard.get("placement", ""),
+            shard.get("spill", table.get("spill", "none")),
+            shard.get("cache_bytes", table.get("cache_bytes", 0)),
+        )
         for shard in table.get("shards", [])
     ]
     return TableSharding(table["sharding_type"], table["ranks"], shards)

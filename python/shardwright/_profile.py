@@ -1,15 +1,17 @@
-"""Measures how many ids each feature has in logged traffic."""
+"""Measures how many ids each feature has in logged traffic, and how often they recur."""
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardwright import _native
 from shardwright._calls import entry_point, interruptibly, warn
 from shardwright._config import Config, as_path, list_tables
 from shardwright._errors import InvalidInputError
+
+_FEWEST_IDS_FOR_SKEW = 1000
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Profile:
     batch_size: int  # The mean, over the batches that have samples.
     pooling_factors: Mapping[str, float]  # By feature: ids in a bag.
     bags_per_sample: Mapping[str, float]  # By feature: 1, unless samples share bags.
+    # By feature: pairs of a number of ids, and how many different ones were among them. They give a table's skew.
+    distinct_ids: Mapping[str, Sequence[tuple[int, int]]] = field(default_factory=dict, repr=False, compare=False)
 
 
 @entry_point
@@ -31,8 +35,10 @@ def profile(batches: Iterable[Any]) -> Profile:
         batches = [batches]
     ids, bags, samples_with = Counter[str](), Counter[str](), Counter[str]()
     batch_count = sample_count = 0
-    for batch in batches:
-        samples, keys = _read(batch).measure()
+    counter = _native.IdCounter()
+    for batch in map(_read, batches):
+        samples, keys = batch.measure()
+        counter.add(batch)
         batch_count += samples > 0
         sample_count += samples
         for key, key_bags, key_ids in keys:
@@ -46,6 +52,7 @@ def profile(batches: Iterable[Any]) -> Profile:
         batch_size=round(sample_count / batch_count),
         pooling_factors={key: ids[key] / bags[key] for key in seen},
         bags_per_sample={key: bags[key] / samples_with[key] for key in seen},
+        distinct_ids=counter.growth(),
     )
 
 
@@ -64,7 +71,7 @@ def _read(batch: Any) -> _native.Batch:
 
 
 def apply_profile(config: Config, measured: Profile) -> None:
-    """Sets `pooling_factors` and `batch_sizes` in a completed config, for the batch size that it states."""
+    """Sets each table's traffic and skew in a completed config, for the batch size that it states."""
     unseen = []
     for _, table in list_tables(config):
         features = table["feature_names"]
@@ -77,6 +84,19 @@ def apply_profile(config: Config, measured: Profile) -> None:
             sizes[index] = max(1, round(measured.bags_per_sample[feature] * config["batch_size"]))
         if set(sizes) != {config["batch_size"]}:
             table["batch_sizes"] = sizes
+        _apply_skew(table, sizes, measured)
     if unseen:
         names = ", ".join(map(repr, dict.fromkeys(unseen)))
         warn(f"no profiled batch had {names}, so the config's pooling factors stay")
+
+
+def _apply_skew(table: Config, sizes: Sequence[int], measured: Profile) -> None:
+    """Each feature counts as much as it has ids. A few ids say nothing of their skew, and leave the config's."""
+    rows = table.get("num_embeddings_post_pruning", table["num_embeddings"])
+    weighted = [
+        (_native.fit_zipf_exponent(growth, rows), factor * bags)
+        for feature, factor, bags in zip(table["feature_names"], table["pooling_factors"], sizes, strict=True)
+        if (growth := measured.distinct_ids.get(feature)) and growth[-1][0] >= _FEWEST_IDS_FOR_SKEW
+    ]
+    if total := sum(weight for _, weight in weighted):
+        table["zipf_exponent"] = round(sum(exponent * weight for exponent, weight in weighted) / total, 3)

@@ -10,6 +10,8 @@ class Shard:
     shard_offsets: tuple[int, int]
     shard_sizes: tuple[int, int]
     placement: str  # "rank:1/cuda:1"
+    spill: str = "none"  # Or "disk" or "host": its rank then holds only a row cache of `cache_bytes`.
+    cache_bytes: int = 0
 
 
 @dataclass(frozen=True)

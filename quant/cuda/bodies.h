@@ -11,4 +11,5 @@
 #include "shardwright/quant/cuda/plain_bags_body.h"
 #include "shardwright/quant/cuda/quantize_body.h"
 #include "shardwright/quant/cuda/route_body.h"
+#include "shardwright/quant/cuda/row_cache_body.h"
 #include "shardwright/quant/cuda/small_call_body.h"

@@ -69,7 +69,7 @@ class Gpu : public Device {
   // Waits for every stream.
   virtual void synchronize() = 0;
 
-  // Pinned host memory, which this GPU's kernels can write at the same address.
+  // Pinned host memory, which this GPU's kernels can read and write at the same address.
   virtual Memory allocate_mapped(int64_t bytes) = 0;
 
   // Lets this GPU copy to and from what `peer`'s allocate() returns directly, if the hardware can.

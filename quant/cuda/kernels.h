@@ -216,10 +216,34 @@ struct QuantizeKernel {
   int64_t blocks() const { return ceil_div(rows, kRowsPerBlock); }
 };
 
+// Takes the rows of a shard's miss log into its cache, and empties the log.
+struct FillCacheTask {
+  ShardRows shard;
+  int64_t most_log_entries = 0;
+
+  int64_t threads() const { return most_log_entries; }
+};
+
+struct FillCacheKernel {
+  TaskTable<FillCacheTask> table;
+
+  int64_t blocks() const { return table.blocks; }
+};
+
+// Copies those of the rows that are in the shard's cache from the host again. They all differ.
+struct RefreshCacheKernel {
+  ShardRows shard;
+  const int64_t* rows = nullptr;
+  int64_t count = 0;
+
+  int64_t blocks() const { return ceil_div(count, kBlockThreads); }
+};
+
 using Kernel =
     std::variant<ScanKernel, CheckInverseKernel, CheckOffsetsKernel, MapIdsKernel, LookupKernel,
                  PlainBagsKernel, OneIdBagsKernel, LongBagsKernel, SmallCallKernel, CountKernel,
-                 PackKernel, AssembleKernel, ExpandKernel, CopyKernel, QuantizeKernel>;
+                 PackKernel, AssembleKernel, ExpandKernel, CopyKernel, QuantizeKernel,
+                 CachedLookupKernel, FillCacheKernel, RefreshCacheKernel>;
 
 inline int64_t blocks_of(const Kernel& kernel) {
   return std::visit([](const auto& args) { return args.blocks(); }, kernel);

@@ -32,7 +32,7 @@ struct GpuBlock {
 // thread, and every other kernel is held to 64.
 template <typename Args>
 constexpr int kResidentBlocks =
-    65'536 / (std::is_same_v<Args, LookupKernel> ? 128 : 64) / threads_of<Args>();
+    65'536 / (std::is_base_of_v<LookupKernel, Args> ? 128 : 64) / threads_of<Args>();
 
 template <typename Args>
 __global__ void __launch_bounds__(threads_of<Args>(), kResidentBlocks<Args>)

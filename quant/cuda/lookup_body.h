@@ -19,6 +19,7 @@
 
 #include "shardwright/quant/cuda/column_sums.h"
 #include "shardwright/quant/cuda/lookup_steps.h"
+#include "shardwright/quant/cuda/row_cache_body.h"
 
 namespace shardwright::cuda {
 
@@ -70,14 +71,28 @@ SHARDWRIGHT_BODY int rows_in_flight(int64_t left) {
   return static_cast<int>(std::min(left, int64_t{kRowsInFlight}));
 }
 
+// Stands in for a CacheReader where all rows are on the GPU.
+class ResidentReader {
+ public:
+  SHARDWRIGHT_BODY ResidentReader(const ShardRows& shard, bool /*keeps_records*/) : shard_(shard) {}
+  SHARDWRIGHT_BODY const std::byte* find(uint64_t row) const {
+    return shard_.data + row * shard_.stride_bytes;
+  }
+  SHARDWRIGHT_BODY void finish() const {}
+
+ private:
+  const ShardRows& shard_;
+};
+
 // Adds the rows of `length` ids, from `begin`. Returns whether any id was bad. Each stage is issued
 // for all the rows in flight before the next begins, so that their cache misses overlap.
-template <DataType kType>
+template <typename Reader, DataType kType>
 SHARDWRIGHT_BODY bool pool_chunk(const LookupTask& task, int64_t begin, int64_t length, int chunk,
                                  ChunkSums<kType>& sums) {
   using Sums = ChunkSums<kType>;
   // Copies, or the compiler would read each field again under every row's condition.
   const ShardRows shard = task.shard;
+  Reader reader(shard, chunk == 0);
   const Indices ids = task.ids;
   Floats weights = task.weights;
   const bool is_weighted = weights.data != nullptr;
@@ -106,7 +121,7 @@ SHARDWRIGHT_BODY bool pool_chunk(const LookupTask& task, int64_t begin, int64_t 
       // Unsigned, so that one comparison turns away -1, bad ids and other shards' rows.
       const uint64_t row = static_cast<uint64_t>(rows[k]) - shard.first_row;
       is_here[k] = row < static_cast<uint64_t>(shard.rows);
-      if (is_here[k]) stored[k] = Sums::fetch_chunk(shard.data + row * shard.stride_bytes, chunk);
+      if (is_here[k]) stored[k] = Sums::fetch_chunk(reader.find(row), chunk);
       weight[k] = is_weighted && k < count ? load(weights.data + k * weights.step) : 1.0F;
     }
     if (is_weighted) weights.data += kRowsInFlight * weights.step;
@@ -118,10 +133,11 @@ SHARDWRIGHT_BODY bool pool_chunk(const LookupTask& task, int64_t begin, int64_t 
       if (is_here[k]) sums.add(stored[k], weight[k]);
     }
   }
+  reader.finish();
   return has_bad_id;
 }
 
-template <DataType kType>
+template <typename Reader, DataType kType>
 SHARDWRIGHT_BODY void look_up_chunk(const LookupTask& task, int64_t thread, Faults* faults) {
   using Sums = ChunkSums<kType>;
   const int chunks = chunks_of(kType, task.shard.columns, Sums::kColumns);
@@ -148,7 +164,7 @@ SHARDWRIGHT_BODY void look_up_chunk(const LookupTask& task, int64_t thread, Faul
   }
 
   Sums sums;
-  const bool has_bad_id = pool_chunk(task, begin, end - begin, chunk, sums);
+  const bool has_bad_id = pool_chunk<Reader, kType>(task, begin, end - begin, chunk, sums);
   const float divisor = task.is_mean ? static_cast<float>(end - begin) : 0;
   const Matrix out = task.out;
   const int columns = task.shard.columns;
@@ -160,14 +176,24 @@ SHARDWRIGHT_BODY void look_up_chunk(const LookupTask& task, int64_t thread, Faul
   if (has_bad_id && checks) report_bad_ids(task, bag, faults);
 }
 
-template <typename Block>
-SHARDWRIGHT_BODY void run_block(const LookupKernel& kernel, Block& block) {
+template <typename Reader, typename Block>
+SHARDWRIGHT_BODY void look_up_block(const LookupKernel& kernel, Block& block) {
   if (refuses_stale_graph(kernel.guard, kernel.faults, block)) return;
   run_task(kernel.table, block, [&](const LookupTask& task, int64_t thread) {
     with_type(task.shard.type, [&](auto type) {
-      look_up_chunk<decltype(type)::value>(task, thread, kernel.faults);
+      look_up_chunk<Reader, decltype(type)::value>(task, thread, kernel.faults);
     });
   });
+}
+
+template <typename Block>
+SHARDWRIGHT_BODY void run_block(const LookupKernel& kernel, Block& block) {
+  look_up_block<ResidentReader>(kernel, block);
+}
+
+template <typename Block>
+SHARDWRIGHT_BODY void run_block(const CachedLookupKernel& kernel, Block& block) {
+  look_up_block<CacheReader>(kernel, block);
 }
 
 }  // namespace shardwright::cuda

@@ -8,10 +8,23 @@
 #include <cstdint>
 
 #include "shardwright/core/arithmetic.h"
+#include "shardwright/core/cache_set.h"
 #include "shardwright/core/row_format.h"
 #include "shardwright/quant/cuda/operands.h"
 
 namespace shardwright::cuda {
+
+// Of a row cache, on its GPU. The miss log follows it.
+struct RowCacheHeader {
+  uint64_t hits = 0;
+  uint64_t misses = 0;
+  CacheAddressing addressing;
+  int64_t slot_count = 0;
+  int64_t log_entries = 0;
+  CacheSet* sets = nullptr;
+  std::byte* slots = nullptr;
+};
+static_assert(sizeof(RowCacheHeader) == kCacheLineBytes);
 
 // One shard. Rows start at multiples of 16 bytes, and are padded to one.
 struct ShardRows {
@@ -20,6 +33,7 @@ struct ShardRows {
   int64_t rows = 0;
   int64_t id_count = 0;                  // Valid ids are below this.
   const std::byte* remapping = nullptr;  // From id to row, int32 or int64. Null: ids are rows.
+  RowCacheHeader* cache = nullptr;       // Unless it is null, `data` is pinned host memory.
   uint32_t stride_bytes = 0;
   int32_t columns = 0;
   DataType type = DataType::kInt8;
@@ -79,7 +93,7 @@ struct LookupLaunch {
   int64_t blocks() const { return table.blocks; }
 };
 
-// For any task.
+// For any task whose shard has no cache.
 struct LookupKernel : LookupLaunch {
   static int64_t blocks_of(const LookupTask& task) {
     const DataType type = task.shard.type;
@@ -87,6 +101,9 @@ struct LookupKernel : LookupLaunch {
                     kBlockThreads);
   }
 };
+
+// For any task whose shard has one.
+struct CachedLookupKernel : LookupKernel {};
 
 // Each pair of these values is compiled as a kernel of its own.
 struct BlockShape {

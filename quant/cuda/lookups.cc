@@ -63,8 +63,12 @@ void Lookups::add(const LookupTask& task, double ids_per_bag) {
 }
 
 void Lookups::launch(Scratch& scratch, Faults* faults, ReloadGuard guard) const {
-  std::array<TaskList<LookupTask>, kKinds> lists;
+  std::array<TaskList<LookupTask>, kKinds + 1> lists;  // The last is for shards with a cache.
   for (auto [task, ids_per_bag] : entries_) {
+    if (task.shard.cache != nullptr) {
+      lists.back().add(task, CachedLookupKernel::blocks_of(task));
+      continue;
+    }
     const LookupKind kind = choose(task, ids_per_bag, is_small_call(bags_));
     task.bags_per_block = bags_per_block(task.shard.columns, ids_per_bag);
     lists[static_cast<size_t>(kind)].add(task, blocks_of(kind, task));
@@ -79,6 +83,7 @@ void Lookups::launch(Scratch& scratch, Faults* faults, ReloadGuard guard) const 
   stream.launch(LookupKernel{of(LookupKind::kGeneral)});
   stream.launch(PlainBagsKernel{of(LookupKind::kPlainBags), tuning().shape});
   stream.launch(OneIdBagsKernel{of(LookupKind::kOneIdBags), tuning().shape});
+  if (caches_ != nullptr) caches_->launch({{{tables.back(), faults, guard}}}, stream);
 }
 
 }  // namespace shardwright::cuda

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "shardwright/quant/cuda/row_caches.h"
 #include "shardwright/quant/cuda/scratch.h"
 #include "shardwright/quant/cuda/tuning.h"
 
@@ -13,6 +14,9 @@ namespace shardwright::cuda {
 // The lookups of one call on one GPU. They take one upload, and a launch for each kernel chosen.
 class Lookups {
  public:
+  // `caches` may be null if no task's shard has a cache.
+  explicit Lookups(RowCaches* caches = nullptr) : caches_(caches) {}
+
   // `ids_per_bag` is an estimate, which only steers the choice.
   void add(const LookupTask& task, double ids_per_bag);
 
@@ -25,6 +29,7 @@ class Lookups {
     double ids_per_bag = 0;
   };
 
+  RowCaches* caches_;
   std::vector<Entry> entries_;
   int64_t bags_ = 0;
 };

@@ -176,6 +176,9 @@ class ReplicaClient::Round {
       case grpc::INVALID_ARGUMENT:
         call.refusal = {Code::kInvalid, why};
         break;
+      case grpc::DATA_LOSS:
+        call.refusal = {Code::kUnreadable, why};
+        break;
       case grpc::OK:
       case grpc::INTERNAL:
         call.refusal = {Code::kInternal,

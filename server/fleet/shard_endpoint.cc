@@ -33,6 +33,10 @@ bool ShardEndpoint::serve(uint64_t state, const ShardRequest& request) const {
   });
 }
 
+bool ShardEndpoint::reads_files() const {
+  return std::ranges::any_of(repository_.held(), &ModelVersion::reads_files, &HeldVersion::version);
+}
+
 std::string ShardEndpoint::check(std::string_view request, bool is_draining) const {
   shards::v1::CheckRequest wanted;
   parse_message(request, wanted);

@@ -30,6 +30,8 @@ class ShardEndpoint {
   // The same, with serialized messages. `memory` grows to take the response.
   std::string check(std::string_view request, bool is_draining) const;
   std::string look_up(std::string_view request, Reservation& memory) const;
+  // Whether a lookup may wait for a disk.
+  bool reads_files() const;
 
  private:
   const ServerOptions& options_;

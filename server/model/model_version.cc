@@ -4,10 +4,13 @@
 
 #include "shardwright/core/digest.h"
 #include "shardwright/core/find_table.h"
+#include "shardwright/formats/batch_file.h"
 #include "shardwright/formats/plan_json.h"
 #include "shardwright/formats/update_file.h"
 #include "shardwright/inference/rollout_plan.h"
+#include "shardwright/server/model/table_metrics.h"
 #include "shardwright/server/runtime/log.h"
+#include "shardwright/sharding/remote/warm_up.h"
 
 namespace shardwright::server {
 
@@ -50,6 +53,8 @@ ModelVersion::ModelVersion(const VersionFiles& files, const ServerOptions& optio
     if (options.is_in_fleet() && rank != own_rank) footprints_[rank] = {};
   }
   check_room(topology, beside);
+  reads_files_ =
+      shardwright::reads_files(topology, placed.version.placement, sharding.runtime.files);
 
   if (!options.rank)
     model_ = std::make_unique<ServedModel>(*placed.model, topology.output_dtype, std::move(dense));
@@ -57,6 +62,11 @@ ModelVersion::ModelVersion(const VersionFiles& files, const ServerOptions& optio
     // Its host or its container is for this rank, whatever that rank's number.
     if (sharding.runtime.gpu.indices.empty()) sharding.runtime.gpu.indices = {0};
     shards_ = std::make_unique<RankShards>(placed, *own_rank, sharding.runtime);
+    std::optional<RemoteTables> routes;
+    warm_caches(files, [&](const Batch& batch) {
+      if (!routes) routes.emplace(placed, OutputSpec{}, own_rank, sharding.runtime);
+      warm_up_rank(*routes, batch, *own_rank, *shards_);
+    });
   }
   if (options.is_front_end()) {
     for (const OutputSpec& spec : model_->lookups())
@@ -64,16 +74,17 @@ ModelVersion::ModelVersion(const VersionFiles& files, const ServerOptions& optio
   } else if (!options.rank) {
     tables_ = ShardedModel::load(model, sharding.topology, plan, *weights, sharding.runtime);
     for (const OutputSpec& spec : model_->lookups()) selections_.push_back(tables_->select(spec));
+    warm_caches(files, [&](const Batch& batch) { tables_->forward(batch); });
     warm_up(nullptr, true);
   }
-  if (topology.compute_device == DeviceType::kCpu)
-    has_room_for_another_ &= table_bytes() <= host_device().available_bytes();
+  if (topology.compute_device == DeviceType::kCpu && !sharding.runtime.files.mmap)
+    has_room_for_another_ &= total().table_bytes <= host_device().available_bytes();
 }
 
-int64_t ModelVersion::table_bytes() const {
-  int64_t bytes = 0;
-  for (const Footprint& rank : footprints_) bytes += rank.table_bytes;
-  return bytes;
+Footprint ModelVersion::total() const {
+  Footprint sum;
+  for (const Footprint& rank : footprints_) sum += rank;
+  return sum;
 }
 
 std::optional<int> ModelVersion::check_ranks(const Topology& topology) const {
@@ -100,6 +111,17 @@ std::optional<int> ModelVersion::check_ranks(const Topology& topology) const {
 }
 
 void ModelVersion::check_room(const Topology& topology, const ModelVersion* beside) {
+  // All the ranks that this process holds are on one host.
+  const int64_t spilled = total().host_bytes;
+  const int64_t host_memory = topology.host_memory_bytes.value_or(kUnlimited);
+  has_room_for_another_ &= saturating_mul(spilled, 2) <= host_memory;
+  if (const int64_t both = spilled + (beside == nullptr ? 0 : beside->total().host_bytes);
+      beside != nullptr && both > host_memory) {
+    fail(ErrorKind::kUnavailable,
+         "beside version {}, the rows that spill would need {}, but host_memory is {}; this "
+         "roll-out needs a rolling restart",
+         beside->number(), format_bytes(both), format_bytes(host_memory));
+  }
   for (int rank = 0; rank < topology.world_size; ++rank) {
     const int64_t capacity = topology.capacity_bytes(rank);
     has_room_for_another_ &= rollout_bytes(footprints_[rank]) <= capacity;
@@ -111,6 +133,21 @@ void ModelVersion::check_room(const Topology& topology, const ModelVersion* besi
          "beside version {}, rank {} would need {}, but has room for {}; this roll-out needs a "
          "rolling restart",
          beside->number(), rank, format_bytes(both), format_bytes(capacity));
+  }
+}
+
+void ModelVersion::warm_caches(const VersionFiles& files,
+                               const std::function<void(const Batch&)>& look_up) const {
+  for (const auto* paths : {&options_.warmup_inputs, &files.warmup_inputs}) {
+    for (const std::filesystem::path& path : *paths) {
+      try {
+        look_up(read_batch(path));
+      } catch (const Error& error) {
+        if (error.kind() != ErrorKind::kInvalidInput) throw;
+        log_warning("warmup_failed",
+                    {{"version", number_}, {"file", path.native()}, {"reason", error.what()}});
+      }
+    }
   }
 }
 
@@ -171,20 +208,18 @@ void ModelVersion::warm_up(ShardClient* client, bool is_as_packaged) {
 
 void ModelVersion::report(Scrape& scrape) const {
   const std::string version = std::to_string(number_);
-  scrape.add({"table_bytes", "Shards that this process holds of a version."}, table_bytes(),
+  scrape.add({"table_bytes", "Shards that this process holds of a version."}, total().table_bytes,
              {{"version", version}});
-  const auto add_misses = [&](const std::string& table, int64_t count) {
-    scrape.add({"id_misses_total", "Raw ids that a table's id map did not have."}, count,
-               {{"version", version}, {"table", table}});
-  };
-  if (tables_) {
-    for (const TableStats& table : tables_->stats().tables)
-      add_misses(table.name, table.missed_ids);
-  } else if (shards_) {
+  if (!holds_rows()) return;
+  ServingStats stats = tables_ ? tables_->stats() : ServingStats{};
+  if (shards_) {
+    shards_->weights().describe_reader(stats);
     for (const ResidentTable& table : shards_->weights().tables()) {
-      if (table.first_held() != nullptr) add_misses(table.table.full_name(), table.count_misses());
+      if (table.first_held() != nullptr)
+        table.add_to(stats.tables.emplace_back(TableStats{table.table.full_name()}));
     }
   }
+  report_tables(stats, version, scrape);
 }
 
 }  // namespace shardwright::server

@@ -50,6 +50,9 @@ class ModelVersion {
   RankShards* shards() const { return shards_.get(); }
   bool holds_rows() const { return tables_ || shards_; }
 
+  // Whether its lookups in this process may wait for a disk.
+  bool reads_files() const { return reads_files_; }
+
   // If it throws, nothing has changed.
   void apply_update(const std::filesystem::path& path);
   int64_t updates() const { return updates_; }
@@ -67,8 +70,11 @@ class ModelVersion {
  private:
   // Returns the rank whose shards this process holds, if any.
   std::optional<int> check_ranks(const Topology& topology) const;
-  int64_t table_bytes() const;
+  Footprint total() const;
   void check_room(const Topology& topology, const ModelVersion* beside);
+  // A file that cannot be used is logged, and passed over.
+  void warm_caches(const VersionFiles& files,
+                   const std::function<void(const Batch&)>& look_up) const;
 
   const ServerOptions& options_;
   const int64_t number_;
@@ -76,6 +82,7 @@ class ModelVersion {
   std::vector<int> ranks_;
   std::vector<Footprint> footprints_;  // By rank. Empty for one that another process holds.
   bool has_room_for_another_ = true;
+  bool reads_files_ = false;
   std::map<std::string, std::string> fixed_ties_;
 
   std::unique_ptr<ServedModel> model_;

@@ -81,6 +81,10 @@ VersionFiles describe_folder(int64_t number, const fs::path& folder) {
     name == kPlanFile ? version.plan = folder / name : version.package = folder;
   }
   list_updates(folder / "updates", version);
+  std::error_code none;
+  for (const fs::path& path : entries_of(folder / "warmup", none)) {
+    if (!path.filename().native().starts_with('.')) version.warmup_inputs.push_back(path);
+  }
   return version;
 }
 

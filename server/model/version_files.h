@@ -28,6 +28,8 @@ struct VersionFiles {
   Stamp stamp;          // Of all these.
   std::string problem;  // Why it cannot be loaded, if the names alone show that.
 
+  std::vector<std::filesystem::path> warmup_inputs;  // In the order of their names.
+
   std::vector<UpdateEntry> updates;  // 1, 2, and so on, up to the first gap.
   std::string updates_problem;       // Why some file of the folder is not among them.
   bool has_gap = false;              // If so, that file is an update.

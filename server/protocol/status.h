@@ -22,12 +22,13 @@ enum class Code {
   kOverloaded,
   kLate,
   kUnavailable,
+  kUnreadable,  // Rows that stay in a checkpoint.
   kInternal,
 };
 constexpr auto enum_names(Code) {
   return std::array{"ok",          "invalid",       "too_large",  "unauthenticated",
                     "not_found",   "unimplemented", "overloaded", "late",
-                    "unavailable", "internal"};
+                    "unavailable", "unreadable",    "internal"};
 }
 
 struct Status {

@@ -72,6 +72,8 @@ struct ServerOptions {
   std::optional<int> rank;                      // A shard server's.
   std::map<int, std::vector<Endpoint>> shards;  // A front end's, by rank.
 
+  std::vector<std::filesystem::path> warmup_inputs;  // Batch files, for every version.
+
   int workers = 0;  // 0: chosen from the CPUs.
   Limits limits;
   Batching batching;

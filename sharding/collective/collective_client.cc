@@ -7,6 +7,7 @@
 
 #include "shardwright/comm/together.h"
 #include "shardwright/core/error.h"
+#include "shardwright/core/read_error.h"
 #include "shardwright/sharding/store/gpu_ranks.h"
 
 namespace shardwright {
@@ -59,8 +60,9 @@ void CollectiveClient::adopt_version() {
   service_ = make_service_(*version_);
   const int rank = communicator_.rank();
   GpuRanks* const gpus = version_->weights->gpus();
-  exchange_.emplace(RoundExchange::Setup{
-      service_.get(), gpus == nullptr ? nullptr : gpus->at(rank).stream.get(), rank, same_batch_});
+  exchange_.emplace(RoundExchange::Setup{service_.get(),
+                                         gpus == nullptr ? nullptr : gpus->at(rank).stream.get(),
+                                         rank, same_batch_, version_->weights->reads_files()});
 }
 
 void CollectiveClient::require_running() const {
@@ -83,7 +85,12 @@ void CollectiveClient::leave() {
   std::unique_lock lock(mutex_);
   while (!stopped_) {
     is_leaving_ = true;
-    const auto failure = error_of([&] { stopped_ = try_turn([] {}) && are_all_leaving_; });
+    const auto failure = error_of([&] {
+      try {
+        stopped_ = try_turn([] {}) && are_all_leaving_;
+      } catch (const ReadError&) {  // NOLINT(bugprone-empty-catch): it fails the callers' requests.
+      }
+    });
     if (failure) {
       is_leaving_ = false;
       changed_.notify_all();
@@ -134,9 +141,10 @@ void CollectiveClient::start_round(Header own, std::span<const RankMessage> mess
   });
   std::vector<MessageSizes> sizes(heard.size());
   std::ranges::transform(heard, sizes.begin(), &Header::sizes);
-  exchange_->start(
-      *round, sizes, messages,
-      {.version = heard.front().version, .deadline = Clock::now() + communicator_.timeout()});
+  // A rank that waits for its disk must give up before the others give up on it.
+  deadline_ = Clock::now() + communicator_.timeout() / (version_->weights->reads_files() ? 2 : 1);
+  exchange_->start(*round, sizes, messages,
+                   {.version = heard.front().version, .deadline = deadline_});
   round_ = std::move(round);
 }
 

@@ -49,6 +49,7 @@ class CollectiveClient final : public ShardClient {
 
   int64_t room_bytes(int rank) const override { return version_->quotas[rank]; }
   int64_t label_bytes() const override { return same_batch_ ? 0 : kShardLookupBytes; }
+  Deadline deadline() const override { return deadline_; }
 
  private:
   struct Header;
@@ -95,6 +96,7 @@ class CollectiveClient final : public ShardClient {
   // serves cannot tell an idle peer from a dead one, so idle peers take empty turns.
   bool has_heartbeat_ = false;
   Clock::time_point last_turn_ = Clock::now();
+  Deadline deadline_;  // Of the round.
   std::condition_variable_any changed_;
   std::thread watcher_;
 };

@@ -65,6 +65,7 @@ uint64_t digest_plan(const Placement& placement, const Topology& topology) {
     for (const Shard& shard : table.shards) {
       digest.add(shard.rank).add(shard.row_offset).add(shard.rows);
       digest.add(shard.column_offset).add(shard.columns);
+      if (shard.storage.spills()) digest.add(shard.storage.spill);
     }
   }
   return digest.value();

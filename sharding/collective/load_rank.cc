@@ -17,6 +17,7 @@
 #include "shardwright/sharding/collective/scatter_weights.h"
 #include "shardwright/sharding/lookup/message.h"
 #include "shardwright/sharding/store/gpu_ranks.h"
+#include "shardwright/sharding/store/reload_room.h"
 
 namespace shardwright {
 namespace {
@@ -48,8 +49,10 @@ std::vector<int64_t> count_quotas(const Model& model, const Topology& topology,
   return quotas;
 }
 
-uint64_t digest_options(const GroupOptions& group, const Version& loaded) {
+uint64_t digest_options(const RuntimeOptions& options, const Version& loaded) {
+  const GroupOptions& group = options.group;
   Digest digest;
+  digest.add(options.files.mmap);
   digest.add(loaded.topology.serving).add(loaded.topology.compute_device);
   digest.add(group.source_rank.value_or(-1)).add(group.wire_dtype.value_or(ScalarType::kFloat32));
   for (const int64_t quota : loaded.quotas) digest.add(quota);
@@ -59,7 +62,8 @@ uint64_t digest_options(const GroupOptions& group, const Version& loaded) {
 // What each entry of a fingerprint covers. An earlier difference would explain the later ones.
 constexpr std::array kFingerprintParts = {
     "models", "plans",
-    "options (serving, device, source rank, wire type, or batch and buffer sizes)", "weights"};
+    "options (serving, device, source rank, wire type, mmap, or batch and buffer sizes)",
+    "weights"};
 constexpr size_t kWeightsPart = 3;
 using Fingerprint = std::array<uint64_t, std::tuple_size_v<HeaderPayload>>;
 
@@ -89,12 +93,12 @@ std::string memory_pool_name() {
 }
 
 // Ranks that each fit a host might not together, and would find out by being killed.
-void require_room_for_neighbours(Round& round, std::span<const Footprint> footprints) {
+void require_room_for_neighbours(Round& round, std::span<const int64_t> rank_bytes) {
   const std::string own = memory_pool_name();
   const std::vector<std::string> pools = round.gather_text(own);
   int64_t bytes = 0;
   for (size_t rank = 0; rank < pools.size(); ++rank) {
-    if (pools[rank] == own) bytes = saturating_add(bytes, footprints[rank].table_bytes);
+    if (pools[rank] == own) bytes = saturating_add(bytes, rank_bytes[rank]);
   }
   round.exchange_headers(HeaderPayload{}, error_of([&] { require_host_memory(bytes); }));
 }
@@ -121,19 +125,29 @@ Version load_rank(LoadInputs inputs, const RuntimeOptions& options) {
   std::vector<TableReader> readers;
   Fingerprint fingerprint = {};
   std::optional<int> gpu;
+  StoreOptions stores{{}, options.files};
+  std::vector<int64_t> host_bytes;
   together(communicator, "load", [&](const GiveUpCheck& /*check*/) {
     inputs.topology = topology_for_group(std::move(inputs.topology), group);
     loaded = place_version(inputs);
+    stores.withheld_shares = loaded.withheld_shares;
     check_group_options(group);
+    if (group.source_rank && reads_files(loaded.topology, placement, options.files)) {
+      refuse(
+          "a source rank cannot go with {}, under which every rank reads the checkpoint as it "
+          "serves",
+          options.files.mmap ? "mmap" : "shards that spill to disk");
+    }
     gpu = named_gpu(options.gpu, communicator.rank(), communicator.world_size());
     const bool has_no_gpu =
         loaded.topology.compute_device == DeviceType::kCuda && cuda::gpu_count() == 0;
     if (has_no_gpu) cuda::open_gpu(0);  // Throws, saying why.
     if (group.reads_weights()) readers = open_tables(model, source);
     state_data_types(model);
+    host_bytes = host_bytes_to_load(model, loaded.topology, placement, stores);
     loaded.quotas = count_quotas(model, loaded.topology, placement, group.least_buffer_bytes);
     fingerprint = {digest_model(model), digest_plan(placement, loaded.topology),
-                   digest_options(group, loaded), digest_weights(source, readers)};
+                   digest_options(options, loaded), digest_weights(source, readers)};
   });
 
   const bool on_gpus = loaded.topology.compute_device == DeviceType::kCuda;
@@ -141,23 +155,21 @@ Version load_rank(LoadInputs inputs, const RuntimeOptions& options) {
   {
     Round round(communicator, "load");
     loaded.id.load_digest = agree(round, fingerprint, group.source_rank);
-    if (!on_gpus)
-      require_room_for_neighbours(round, rank_footprints(model, loaded.topology, placement));
+    require_room_for_neighbours(round, host_bytes);
     has_remapping =
         share_remappings(round, readers, group.source_rank.value_or(0), communicator.rank());
   }
 
-  GpuOptions own_gpu;
   if (on_gpus && inputs.serving != nullptr) {
-    own_gpu.indices = {inputs.serving->weights->gpus()->at(communicator.rank()).gpu.id().index};
+    stores.gpu.indices = {inputs.serving->weights->gpus()->at(communicator.rank()).gpu.id().index};
   } else if (on_gpus) {
-    own_gpu.indices = {communicator.connect_gpu(gpu).index};
+    stores.gpu.indices = {communicator.connect_gpu(gpu).index};
   }
 
   std::shared_ptr<ResidentWeights> weights;
   together(communicator, "load", [&](const GiveUpCheck& check) {
     weights = std::make_shared<ResidentWeights>(model, loaded.topology, placement, has_remapping,
-                                                communicator.rank(), own_gpu);
+                                                communicator.rank(), stores);
     if (group.source_rank) {
       if (group.reads_weights()) require_tied_weights_equal(model, readers, *options.executor);
       return;
@@ -172,6 +184,7 @@ Version load_rank(LoadInputs inputs, const RuntimeOptions& options) {
                     {*options.executor, options.load_progress});
   }
   loaded.weights = std::move(weights);
+  if (inputs.serving != nullptr) grow_caches_after(*inputs.serving, loaded);
   return loaded;
 }
 

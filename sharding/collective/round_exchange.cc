@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "shardwright/core/read_error.h"
 #include "shardwright/quant/cuda/transfer.h"
 
 namespace shardwright {
@@ -38,14 +39,30 @@ void RoundExchange::start(Round& round, std::span<const MessageSizes> heard,
       if (setup_.same_batch) std::ranges::fill(send_, message.response);
       send_[setup_.rank] = {};
     }
-    setup_.service->serve(served_);
+    try {
+      setup_.service->serve(served_);
+    } catch (const ReadError&) {
+      failed_read_ = std::current_exception();
+    }
   });
 }
 
 void RoundExchange::finish(Round& round) {
   if (!served_.empty()) or_abandon(round, "outputs", [&] { synchronize(); });
+  if (setup_.reads_files) share_failed_reads(round);
   exchange(round, "outputs");
   on_gpu_.reset();
+}
+
+void RoundExchange::share_failed_reads(Round& round) {
+  const std::exception_ptr own = std::exchange(failed_read_, nullptr);
+  const std::vector<HeaderPayload> heard = round.exchange_headers(HeaderPayload{own ? 1 : 0});
+  if (std::ranges::count(heard, HeaderPayload{}) == std::ssize(heard)) return;
+  try {
+    round.exchange_headers(HeaderPayload{}, own);
+  } catch (const Error& error) {
+    throw ReadError(error.what());
+  }
 }
 
 void RoundExchange::prepare_requests(std::span<const MessageSizes> heard,

@@ -33,7 +33,8 @@ struct MessageSizes {
 };
 
 // For one thread at a time. It keeps its host buffers from round to round. A failure breaks the
-// group, since other ranks are waiting for this one's data.
+// group, since other ranks are waiting for this one's data. Only a failed read of a checkpoint is
+// told to them, and so fails just the round.
 class RoundExchange {
  public:
   struct Setup {
@@ -41,6 +42,7 @@ class RoundExchange {
     cuda::Stream* stream = nullptr;  // The service's, or null on the CPU.
     int rank = 0;
     bool same_batch = false;
+    bool reads_files = false;  // On any rank. Each round then has one more exchange of headers.
   };
 
   explicit RoundExchange(const Setup& setup) : setup_(setup) {}
@@ -56,6 +58,8 @@ class RoundExchange {
   void add_received(std::span<const MessageSizes> heard, ShardRequest request);
   void exchange(Round& round, std::string_view step);
   void synchronize() const;
+  // Throws a ReadError on every rank, if any had one.
+  void share_failed_reads(Round& round);
 
   const Setup setup_;
   RankBuffers on_host_;
@@ -66,6 +70,7 @@ class RoundExchange {
   std::vector<ShardRequest> served_;
   std::vector<Bytes> send_;
   std::vector<MutableBytes> receive_;
+  std::exception_ptr failed_read_;
 };
 
 }  // namespace shardwright

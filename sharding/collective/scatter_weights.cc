@@ -216,8 +216,14 @@ class Scatter {
     for (const Chunk& chunk : step_) {
       for (const ShardPart& to : chunk.parts) {
         if (is_in_place(*to.shard) || to.shard->shard.rank != rank) continue;
-        cuda::copy_anywhere(TensorView::vector(place_of(to), ScalarType::kUInt8, to.bytes),
-                            to.shard->vector_at(to.shard_offset, ScalarType::kUInt8, to.bytes));
+        const MutableTensorView target =
+            chunk.kind == ChunkKind::kRows
+                ? to.shard->rows(to.first, to.count)
+                : to.shard->vector_at(to.shard_offset, ScalarType::kUInt8, to.bytes);
+        TensorView arrived = target;
+        arrived.data = place_of(to);
+        arrived.device = {};
+        cuda::copy_anywhere(arrived, target);
       }
       if (chunk.kind == ChunkKind::kRows) progress_.add(chunk.count);
     }

@@ -14,6 +14,7 @@ sw_library(
         "//quant:rows",
         "//quant/cpu",
         "//sharding/lookup",
+        "//sharding/spill",
         "//sharding/store",
         "//sharding/types",
     ],

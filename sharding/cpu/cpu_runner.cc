@@ -65,7 +65,10 @@ int64_t CpuRunner::look_up() {
     for (bool is_first = true, is_last = false; !is_last; is_first = false) {
       const MicroBatch micro_batch = input_dist_.next(*client);
       ShardClient::Pending responses = client->send(micro_batch);
-      if (is_first && in_place_) in_place_->run(bound(), matrices_, executor);
+      if (is_first && in_place_) {
+        const DeadlineScope scope(client->deadline());
+        in_place_->run(bound(), matrices_, executor);
+      }
       responses.wait();
       assemble(input_dist_, matrices_, executor);
       is_last = micro_batch.is_last;

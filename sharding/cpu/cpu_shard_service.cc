@@ -25,17 +25,20 @@ void CpuShardService::check_offsets(std::span<const Job> jobs) const {
 
 void CpuShardService::look_up(std::span<const Job> jobs) const {
   WorkPartitioner costs;
+  bool may_wait = false;
+  Deadline deadline = current_deadline();
   for (const Job& job : jobs) {
     const ResidentTable& table = weights_.tables()[job.key.table];
     const ShardStore& store = *table.stores[job.key.set];
-    if (!store.is_resident()) LookupPipeline().prefetch(*table.mapper, store, job.id_vector());
+    may_wait |= store.may_wait();
+    deadline = std::min(deadline, job.request->deadline);
     costs.add(static_cast<double>(job.ids) * id_cost_ns(store.shape()) +
               static_cast<double>(job.routing.response_rows(job.bags, job.ids)) *
                   row_cost_ns(job.routing.response_row_bytes()));
   }
-  const int64_t tasks = costs.count_tasks(executor_.concurrency());
+  const int64_t tasks = costs.count_tasks(executor_.concurrency(), may_wait);
   executor_.parallel_for(tasks, [&](int64_t task) {
-    LookupPipeline pipeline;
+    LookupPipeline pipeline(deadline);
     costs.for_each_part(task, tasks, [&](size_t index, double from, double to) {
       const Job& job = jobs[index];
       const ShardRouting& routing = job.routing;

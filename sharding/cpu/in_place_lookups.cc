@@ -22,17 +22,12 @@ constexpr int64_t kLeastStreamedBytes = int64_t{4} << 20;
 // One thread's part of a call.
 class InPlaceLookups::Worker {
  public:
-  Worker(const BoundBatch& batch, std::span<const MutableTensorView> matrices)
+  Worker(const BoundBatch& batch, std::span<const MutableTensorView> matrices, Deadline deadline)
       : batch_(batch),
         matrices_(matrices),
         source_{batch.batch().values, BagLengths(batch.batch()),
-                batch.batch().weights.value_or(TensorView())} {}
-
-  void prefetch(const Lookup& lookup) {
-    const KeyRange& range = batch_.range_of(lookup.feature);
-    pipeline_.prefetch(*lookup.mapper, *lookup.store,
-                       source_.ids.slice_rows(range.first_id, range.ids));
-  }
+                batch.batch().weights.value_or(TensorView())},
+        pipeline_(deadline) {}
 
   // Runs the lookup for the part of its bags between two fractions.
   void run(const Lookup& lookup, double from, double to) {
@@ -49,17 +44,26 @@ class InPlaceLookups::Worker {
       return;
     }
     for (; begin < end; begin += kSharedBagsAtOnce) {
-      add_shared(lookup, begin, std::min(end, begin + kSharedBagsAtOnce));
+      add_shared({lookup, begin, std::min(end, begin + kSharedBagsAtOnce)});
     }
   }
 
   // Returns the number of bad ids.
   int64_t finish() {
     pipeline_.flush();
+    for (const SharedBags& bags : unexpanded_) expand(bags, find_homes(bags));
     return bad_ids_;
   }
 
  private:
+  struct SharedBags {
+    const Lookup& lookup;
+    int64_t begin;
+    int64_t end;
+  };
+  // For each of them, the first output row of the first sample that has it, or -1.
+  using Homes = std::array<int64_t, kSharedBagsAtOnce>;
+
   // Queues the feature's bags [begin, end).
   void add(const Lookup& lookup, int64_t begin, int64_t end, const int64_t* out_rows) {
     const KeyRange& range = batch_.range_of(lookup.feature);
@@ -105,20 +109,31 @@ class InPlaceLookups::Worker {
 
   // Looks each bag up once, into the rows of the first sample that has it, and then copies those to
   // the other samples'. No buffer stands between the table and the output.
-  void add_shared(const Lookup& lookup, int64_t begin, int64_t end) {
-    std::array<int64_t, kSharedBagsAtOnce> homes;
-    std::fill_n(homes.begin(), end - begin, -1);
-    for_each_use(lookup, begin, end, [&](int64_t bag, int64_t row, int64_t /*rows*/) {
-      if (homes[bag] < 0) homes[bag] = row;
-    });
-    add(lookup, begin, end, homes.data());
+  void add_shared(const SharedBags& bags) {
+    const Homes homes = find_homes(bags);
+    add(bags.lookup, bags.begin, bags.end, homes.data());
+    if (pipeline_.has_fetch()) return unexpanded_.push_back(bags);
     pipeline_.flush();
+    expand(bags, homes);
+  }
 
+  Homes find_homes(const SharedBags& bags) const {
+    Homes homes;
+    std::fill_n(homes.begin(), bags.end - bags.begin, -1);
+    for_each_use(bags.lookup, bags.begin, bags.end,
+                 [&](int64_t bag, int64_t row, int64_t /*rows*/) {
+                   if (homes[bag] < 0) homes[bag] = row;
+                 });
+    return homes;
+  }
+
+  void expand(const SharedBags& bags, const Homes& homes) const {
+    const Lookup& lookup = bags.lookup;
     const MutableTensorView& matrix = matrices_[lookup.matrix];
     std::byte* const out = matrix.data + lookup.output_offset_bytes;
     const int64_t stride = matrix.strides[0] * element_bytes(matrix.type);
     const size_t bytes = lookup.output_bytes;
-    for_each_use(lookup, begin, end, [&](int64_t bag, int64_t row, int64_t rows) {
+    for_each_use(lookup, bags.begin, bags.end, [&](int64_t bag, int64_t row, int64_t rows) {
       if (row == homes[bag]) return;
       for (int64_t i = 0; i < rows; ++i) {
         std::memcpy(out + (row + i) * stride, out + (homes[bag] + i) * stride, bytes);
@@ -146,6 +161,7 @@ class InPlaceLookups::Worker {
   const std::span<const MutableTensorView> matrices_;
   const JaggedIds source_;
   LookupPipeline pipeline_;
+  std::vector<SharedBags> unexpanded_;  // Their rows may still be on their way.
   int64_t bad_ids_ = 0;
   // Where the last add() ended. The next often begins there, and then need not add lengths up.
   int64_t next_bag_ = 0;
@@ -165,7 +181,7 @@ InPlaceLookups::InPlaceLookups(const LookupPlan& plan, const ResidentWeights& we
         const ResidentTable& table = weights.tables()[route.key.table];
         const ShardStore& store = *table.stores[route.key.set];
         const ShardSet& set = route.set();
-        needs_prefetch_ |= !store.is_resident();
+        may_wait_ |= store.may_wait();
         lookups_.push_back(
             {.route = &route,
              .mapper = table.mapper.get(),
@@ -184,6 +200,8 @@ InPlaceLookups::InPlaceLookups(const LookupPlan& plan, const ResidentWeights& we
       }
     }
   }
+  // The disk then works while the other tables are pooled.
+  std::ranges::stable_partition(lookups_, &ShardStore::may_wait, &Lookup::store);
 }
 
 int64_t InPlaceLookups::count_tasks(const BoundBatch& batch, int threads) {
@@ -197,27 +215,22 @@ int64_t InPlaceLookups::count_tasks(const BoundBatch& batch, int threads) {
                         static_cast<double>(rows) * lookup.row_cost_ns;
     costs_.add(cost / lookup.route->shares);
   }
-  return costs_.count_tasks(threads);
+  return costs_.count_tasks(threads, may_wait_);
 }
 
 int64_t InPlaceLookups::run(const BoundBatch& batch, std::span<const MutableTensorView> matrices,
                             Executor& executor) {
-  if (needs_prefetch_) {
-    Worker worker(batch, matrices);
-    for (const Lookup& lookup : lookups_) {
-      if (!lookup.store->is_resident()) worker.prefetch(lookup);
-    }
-  }
+  const Deadline deadline = may_wait_ ? current_deadline() : Deadline::max();
   const int64_t tasks = count_tasks(batch, executor.concurrency());
   if (tasks == 1) {
-    Worker worker(batch, matrices);
+    Worker worker(batch, matrices, deadline);
     for (const Lookup& lookup : lookups_) worker.run(lookup, 0, 1);
     return worker.finish();
   }
 
   std::atomic<int64_t> bad_ids = 0;
   executor.parallel_for(tasks, [&](int64_t task) {
-    Worker worker(batch, matrices);
+    Worker worker(batch, matrices, deadline);
     costs_.for_each_part(
         task, tasks, [&](size_t i, double from, double to) { worker.run(lookups_[i], from, to); });
     bad_ids += worker.finish();

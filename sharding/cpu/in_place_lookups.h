@@ -48,7 +48,7 @@ class InPlaceLookups {
   int64_t count_tasks(const BoundBatch& batch, int threads);
 
   std::vector<Lookup> lookups_;
-  bool needs_prefetch_ = false;
+  bool may_wait_ = false;
   WorkPartitioner costs_;
 };
 

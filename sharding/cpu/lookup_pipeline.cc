@@ -37,15 +37,7 @@ float divisor_of(Pooling pooling, int64_t length) {
 }  // namespace
 
 // NOLINTNEXTLINE(clang-analyzer-optin.cplusplus.UninitializedObject): the window is filled as used.
-LookupPipeline::LookupPipeline() = default;
-
-void LookupPipeline::prefetch(const IdMapper& mapper, const ShardStore& store,
-                              const TensorView& ids) {
-  for (int64_t first = 0; first < ids.rows(); first += kWindowRows) {
-    const int64_t count = std::min<int64_t>(kWindowRows, ids.rows() - first);
-    store.prefetch(mapper.map(ids.slice_rows(first, count), mapped_ids_, false));
-  }
-}
+LookupPipeline::LookupPipeline(Deadline deadline) : deadline_(deadline) {}
 
 int64_t LookupPipeline::add(const BagLookup& lookup) {
   const bool pooled = lookup.pooling != Pooling::kNone;
@@ -60,9 +52,9 @@ int64_t LookupPipeline::add(const BagLookup& lookup) {
     const int ids = pooled ? queue_pooled(lookup, cursor) : queue_sequence(lookup, cursor);
     if (bag_count_ > first_slot) {
       bad_ids += close_run(lookup, start, first_slot, ids);
-      if (run_count_ == kWindowRuns) flush();
+      if (run_count_ == kWindowRuns) close_window();
     } else if (run_count_ > 0) {
-      flush();
+      close_window();
     } else {  // Not even an empty window holds the next bag.
       const int64_t length = lookup.source->lengths[lookup.first_bag + cursor.bag];
       bad_ids += pool_long_bag(lookup, cursor, length);
@@ -73,19 +65,23 @@ int64_t LookupPipeline::add(const BagLookup& lookup) {
 }
 
 void LookupPipeline::flush() {
+  close_window();
+  if (waiting_) waiting_->pool_all();
+}
+
+void LookupPipeline::close_window() {
   if (run_count_ == 0) return;
   std::fill_n(&rows_[row_count_], kRowLookahead, zero_row());
   if (bag_count_ > 0) std::fill_n(&bags_[bag_count_], kBagLookahead, bags_[bag_count_ - 1]);
-  pool_rows(std::span(runs_).first(run_count_));
-  row_count_ = bag_count_ = run_count_ = 0;
-  release_rows();
-}
-
-void LookupPipeline::release_rows() {
-  while (loan_count_ > 0) {
-    const Loan& loan = loans_[--loan_count_];
-    loan.store->release(std::span(rows_).subspan(loan.first_row, loan.rows));
+  const std::span runs = std::span(runs_).first(run_count_);
+  if (waiting_) {
+    waiting_->add({runs, std::span(rows_).first(row_count_ + kRowLookahead),
+                   std::span(weights_).first(row_count_),
+                   std::span(bags_).first(bag_count_ > 0 ? bag_count_ + kBagLookahead : 0)});
+  } else {
+    pool_rows(runs);
   }
+  row_count_ = bag_count_ = run_count_ = 0;
 }
 
 int LookupPipeline::queue_pooled(const BagLookup& shared_lookup, Cursor& cursor) {
@@ -126,7 +122,7 @@ int LookupPipeline::queue_sequence(const BagLookup& lookup, Cursor& cursor) {
 int64_t LookupPipeline::add_single_rows(const BagLookup& lookup) {
   int64_t bad_ids = 0;
   for (int64_t done = 0; done < lookup.ids;) {
-    if (row_count_ == kWindowRows) flush();
+    if (row_count_ == kWindowRows) close_window();
     const auto ids =
         static_cast<int>(std::min<int64_t>(kWindowRows - row_count_, lookup.ids - done));
     bad_ids += open_run(lookup, lookup.first_id + done, ids);
@@ -134,7 +130,7 @@ int64_t LookupPipeline::add_single_rows(const BagLookup& lookup) {
     run.out = lookup.out + done * lookup.out_stride_bytes;
     run.bag_count = ids;
     done += ids;
-    if (run_count_ == kWindowRuns) flush();
+    if (run_count_ == kWindowRuns) close_window();
   }
   return bad_ids;
 }
@@ -207,8 +203,9 @@ int64_t LookupPipeline::open_run(const BagLookup& lookup, int64_t first_id, int 
   if (!lookup.mapper->is_identity()) {
     rows = lookup.mapper->map(rows, mapped_ids_, lookup.counts_misses);
   }
-  const int64_t bad_ids = store.find_rows(rows, &rows_[first_row], weights_.data() + first_row);
-  if (!store.is_resident()) loans_[loan_count_++] = {&store, first_row, ids};
+  if (!store.is_resident() && !waiting_) waiting_.emplace(deadline_);
+  const int64_t bad_ids = store.find_rows(rows, &rows_[first_row], weights_.data() + first_row,
+                                          waiting_ ? &waiting_->fetch() : nullptr);
   if (saturating_mul(table.rows, table.row_stride_bytes) > kLargeTableBytes) {
     prefetch_together(std::span(rows_).subspan(first_row, ids), table.row_stride_bytes);
   }

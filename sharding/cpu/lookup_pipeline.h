@@ -2,18 +2,24 @@
 // places in the output, and so does all that depends on the batch's form or the plan. The second is
 // quant/cpu/pool_rows.h. A window spans bags and features, so the kernel keeps cache misses in
 // flight across them, even when every feature has a single id.
+//
+// A window with rows that must come from disk is set aside while those are read, and the next ones
+// are filled and pooled meanwhile. So a thread has all the misses of its share of a batch under way
+// together, and still adds each bag's rows in id order.
 
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "shardwright/core/batch.h"
 #include "shardwright/core/batch_shape.h"
 #include "shardwright/core/model.h"
 #include "shardwright/quant/cpu/pool_rows.h"
+#include "shardwright/sharding/cpu/waiting_windows.h"
 #include "shardwright/sharding/store/id_mapper.h"
 #include "shardwright/sharding/store/shard_store.h"
 
@@ -52,21 +58,21 @@ struct BagLookup {
   bool streams = false;
 };
 
-// For one thread. It allocates nothing, and is meant to live on the stack (about 56 KiB).
+// For one thread. It is meant to live on the stack (about 56 KiB), and allocates nothing for
+// resident stores. After a throw it can only be destroyed.
 class LookupPipeline {
  public:
-  LookupPipeline();
+  // It waits for no disk past `deadline`.
+  explicit LookupPipeline(Deadline deadline);
   LookupPipeline(const LookupPipeline&) = delete;
   LookupPipeline& operator=(const LookupPipeline&) = delete;
-  ~LookupPipeline() { release_rows(); }
-
-  // Tells a store that is not resident which rows these ids will need.
-  void prefetch(const IdMapper& mapper, const ShardStore& store, const TensorView& ids);
 
   // Queues the lookup; its output is only certain to be written after flush(). Returns how many of
   // its ids were out of range. Those are treated as pruned.
   int64_t add(const BagLookup& lookup);
   void flush();
+  // Whether it has met a store that is not resident, so that flush() may wait.
+  bool has_fetch() const { return waiting_.has_value(); }
 
  private:
   static constexpr int kWindowRows = 2048;  // Each window starts cold: 256 was 13% slower.
@@ -92,7 +98,8 @@ class LookupPipeline {
   // Adds a run without bags or weights, and the addresses of its rows. Returns its bad ids.
   int64_t open_run(const BagLookup& lookup, int64_t first_id, int ids);
 
-  void release_rows();
+  // Pools it, or sets it aside.
+  void close_window();
 
   int row_count_ = 0;
   int bag_count_ = 0;
@@ -103,14 +110,8 @@ class LookupPipeline {
   std::array<BagRun, kWindowRuns> runs_;
   std::array<int64_t, kWindowRows> mapped_ids_;
 
-  // The window's rows that are not resident.
-  struct Loan {
-    const ShardStore* store;
-    int first_row;
-    int rows;
-  };
-  int loan_count_ = 0;
-  std::array<Loan, kWindowRuns> loans_;
+  const Deadline deadline_;
+  std::optional<WaitingWindows> waiting_;  // From the first store that is not resident.
 };
 
 }  // namespace shardwright

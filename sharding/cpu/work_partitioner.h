@@ -28,11 +28,13 @@ class WorkPartitioner {
   // No job is free, so that each falls in some task.
   void add(double cost_ns) { cost_before_.push_back(cost_before_.back() + 1 + cost_ns); }
 
-  // How many tasks the jobs are worth.
-  int64_t count_tasks(int threads) const {
+  // How many tasks the jobs are worth. Each task that `may_wait` for a disk does so by itself, and
+  // with buffers of its own, so there are few of those.
+  int64_t count_tasks(int threads, bool may_wait = false) const {
     if (threads <= 1 || cost_before_.back() < kLeastSharedNs) return 1;
-    return std::clamp<int64_t>(static_cast<int64_t>(cost_before_.back() / kLeastTaskNs), 1,
-                               int64_t{threads} * kTasksPerThread);
+    return std::clamp<int64_t>(
+        static_cast<int64_t>(cost_before_.back() / kLeastTaskNs), 1,
+        may_wait ? std::min(threads, kMostWaitingTasks) : int64_t{threads} * kTasksPerThread);
   }
 
   // Calls part(job, from, to) for each job that the task touches, with the fractions of it.
@@ -56,6 +58,7 @@ class WorkPartitioner {
   // Many more tasks than threads, so that a late thread or a poor estimate costs little.
   static constexpr double kLeastTaskNs = 12'000;
   static constexpr int kTasksPerThread = 16;
+  static constexpr int kMostWaitingTasks = 8;
 
   double fraction(size_t job, double cost) const {
     return std::clamp((cost - cost_before_[job]) / (cost_before_[job + 1] - cost_before_[job]), 0.0,

@@ -8,7 +8,11 @@ namespace shardwright {
 
 GpuRequest::GpuRequest(const LookupPlan& plan, const ResidentTasks& tasks, const GpuBatch& batch,
                        std::span<const MutableTensorView> matrices, cuda::Scratch& scratch)
-    : tasks_(tasks), batch_(batch), bound_(batch.bound()), scratch_(scratch) {
+    : tasks_(tasks),
+      batch_(batch),
+      bound_(batch.bound()),
+      scratch_(scratch),
+      lookups_(tasks.caches()) {
   for (const OutputLookup& output : plan.outputs) {
     if (output.config().id_map) {
       maps_of_feature_.resize(plan.features.size());

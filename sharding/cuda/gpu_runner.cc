@@ -35,6 +35,12 @@ class GpuRunner::Call {
     if (is_captured && in_group_) {
       refuse("a call in a group of processes cannot be captured in a CUDA graph");
     }
+    if (is_captured && home.tasks->caches() != nullptr) {
+      refuse(
+          "a call cannot be captured in a CUDA graph if shards spill to the host, because their "
+          "caches are filled on another stream; rank {} has such a shard",
+          home.number);
+    }
     if (plan.sent.empty()) return;
     if (is_captured) {
       refuse(

@@ -28,7 +28,7 @@ void GpuShardService::check_offsets(std::span<const Job> jobs) const {
 void GpuShardService::look_up(std::span<const Job> jobs) const {
   cuda::Scratch scratch(*rank_.stream);
   cuda::TaskList<cuda::MapIdsTask> mappings;
-  cuda::Lookups lookups;
+  cuda::Lookups lookups(rank_.tasks->caches());
   for (const Job& job : jobs) {
     cuda::LookupTask task = rank_.tasks->at(job.key);
     task.ids = cuda::Indices::of(job.id_vector());

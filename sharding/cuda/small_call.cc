@@ -17,6 +17,7 @@ SmallCalls::SmallCalls(const LookupPlan& plan, const GpuRank& home)
     auto unchecked = static_cast<int32_t>(output.output);
     for (const Destination& to : output.destinations) {
       for (const ShardRoute& route : output.routes) {
+        if (home.tasks->at(route.key).shard.cache != nullptr) return;
         lookups.push_back({&output, &route, to, home.tasks->index_of(route.key),
                            std::exchange(unchecked, cuda::kUnchecked)});
         most_blocks += cuda::Tiling::blocks(cuda::SmallCall::kMostBags, 1,

@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "shardwright/core/deadline.h"
 #include "shardwright/sharding/lookup/message.h"
 
 namespace shardwright {
@@ -52,6 +53,8 @@ class ShardClient {
   virtual int64_t room_bytes(int rank) const = 0;
   // What the client needs at the start of a request for each lookup, to describe it.
   virtual int64_t label_bytes() const = 0;
+  // After send(): when the caller must stop waiting for its own lookups.
+  virtual Deadline deadline() const { return Deadline::max(); }
 
   // The caller does its own lookups between this and wait(). The messages must last until then.
   Pending send(const MicroBatch& batch) {

@@ -12,9 +12,9 @@ namespace shardwright {
 
 RankShards::RankShards(const PlacedCheckpoint& checkpoint, int rank, const RuntimeOptions& options)
     : rank_(rank), executor_(options.executor), version_(checkpoint.version) {
-  const auto weights =
-      std::make_shared<ResidentWeights>(*checkpoint.model, version_.topology, version_.placement,
-                                        checkpoint.has_remapping, rank, options.gpu);
+  const auto weights = std::make_shared<ResidentWeights>(
+      *checkpoint.model, version_.topology, version_.placement, checkpoint.has_remapping, rank,
+      StoreOptions{options.gpu, options.files});
   weights->fill(checkpoint.readers, {*executor_, options.load_progress});
   version_.weights = weights;
   if (weights->gpus() != nullptr) {

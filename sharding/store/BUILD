@@ -15,6 +15,7 @@ sw_library(
         "//quant:rows",
         "//quant/cpu",
         "//quant/cuda",
+        "//sharding/spill",
         "//sharding/types",
     ],
 )

@@ -14,9 +14,35 @@ class ArenaStore final : public ShardStore {
   ArenaStore(ResidentColumns columns, cuda::Stream* stream)
       : ShardStore(columns, true), columns_(std::move(columns)), stream_(stream) {}
 
-  int64_t find_rows(const TensorView& rows, const std::byte** addresses,
-                    float* weights) const override {
+  int64_t find_rows(const TensorView& rows, const std::byte** addresses, float* weights,
+                    RowFetch* /*fetch*/) const override {
     return shardwright::find_rows(columns_, rows, addresses, weights);
+  }
+
+  Tensor read_rows(std::span<const int64_t> rows) const override {
+    const RowSegment& segment = find_segment(columns_.segments, rows.front());
+    const int64_t count = std::ssize(rows);
+    const int64_t stride = shape().row_stride_bytes;
+    std::vector<int64_t> own(rows.begin(), rows.end());
+    for (int64_t& row : own) row -= segment.first_row;
+    if (stream_ == nullptr) {
+      Tensor copy = Tensor::matrix(ScalarType::kUInt8, count, stride);
+      for (int64_t i = 0; i < count; ++i)
+        std::memcpy(copy.view.at(i), segment.rows + own[i] * stride, stride);
+      return copy;
+    }
+    const std::shared_ptr<cuda::Stream> stream = stream_->gpu().new_stream();
+    const Tensor places = cuda::copy_to_gpu(view_of(own), *stream);
+    const Tensor gathered = cuda::allocate_matrix(ScalarType::kUInt8, count, stride, *stream);
+    stream->launch(cuda::CopyKernel{.from = segment.rows,
+                                    .to = gathered.view.data,
+                                    .rows = count,
+                                    .columns = stride,
+                                    .element_bytes = 1,
+                                    .from_strides = {stride, 1},
+                                    .to_strides = {stride, 1},
+                                    .from_rows = places.view.as<int64_t>()});
+    return cuda::copy_to_host(gathered.view, *stream);
   }
 
   Write prepare_write(std::vector<int64_t> rows, Tensor bytes) override {

@@ -10,7 +10,7 @@
 namespace shardwright {
 
 bool can_quantize_in_place(const TableReader& reader, const ResidentShard& part) {
-  if (part.device.type == DeviceType::kCpu) return false;
+  if (part.row_device().type == DeviceType::kCpu) return false;
   const std::optional<TensorView> floats = reader.floats_in_memory();
   return floats && floats->device == part.device;
 }

@@ -13,7 +13,7 @@ LiveWeights::LiveWeights(Version first, int64_t stated_row_alignment)
       stated_row_alignment_(stated_row_alignment),
       version_(std::make_shared<const Version>(std::move(first))),
       models_{version_->weights->model()},
-      earlier_misses_(version_->weights->tables().size()) {}
+      earlier_counts_(version_->weights->tables().size()) {}
 
 const Model& LiveWeights::model() const {
   const std::lock_guard lock(version_mutex_);
@@ -48,17 +48,16 @@ ChangeReport LiveWeights::write(const StagedRows& updates, Clock::time_point pau
 ChangeReport LiveWeights::replace(std::shared_ptr<const Version> next, Clock::time_point paused) {
   std::list<Model> resized;  // All that allocates comes first.
   if (next->weights->model() != model()) resized.push_back(next->weights->model());
-  std::vector<int64_t> misses(earlier_misses_.size());
+  std::vector<TableStats> counts = earlier_counts_;
 
   const PhaseFairMutex::WriteLock writing(*weights_mutex_);
-  std::ranges::transform(current()->weights->tables(), misses.begin(),
-                         &ResidentTable::count_misses);
+  for (size_t t = 0; t < counts.size(); ++t) current()->weights->tables()[t].add_to(counts[t]);
   if (GpuRanks* gpus = next->weights->gpus()) gpus->take_over_from(*current()->weights->gpus());
   {
     const std::lock_guard lock(version_mutex_);
     version_.swap(next);
     models_.splice(models_.end(), resized);
-    std::ranges::transform(earlier_misses_, misses, earlier_misses_.begin(), std::plus());
+    earlier_counts_.swap(counts);
   }
   const std::lock_guard lock(users_mutex_);
   for (const std::weak_ptr<VersionUser>& user : users_) {
@@ -82,16 +81,17 @@ void LiveWeights::add_to(ServingStats& stats) const {
   stats.updates = changes_.updates;
   stats.reloads = changes_.reloads;
   stats.pauses = changes_.pauses;
-  for (size_t t = 0; t < stats.tables.size(); ++t) stats.tables[t].missed_ids = earlier_misses_[t];
+  for (size_t t = 0; t < stats.tables.size(); ++t) {
+    stats.tables[t].missed_ids = earlier_counts_[t].missed_ids;
+    stats.tables[t].cache_hits = earlier_counts_[t].cache_hits;
+    stats.tables[t].cache_misses = earlier_counts_[t].cache_misses;
+  }
   lock.unlock();
   for (size_t t = 0; t < stats.tables.size(); ++t) {
-    stats.tables[t].missed_ids += version->weights->tables()[t].count_misses();
-    if (version->weights->tables()[t].shares_rows) continue;
-    for (const ResidentShard& part : version->weights->tables()[t].shards) {
-      if (part.memory != nullptr) stats.tables[t].bytes += part.layout.total_bytes;
-    }
+    version->weights->tables()[t].add_to(stats.tables[t]);
     stats.bytes += stats.tables[t].bytes;
   }
+  version->weights->describe_reader(stats);
 }
 
 std::shared_ptr<const WeightSource> LiveWeights::view() const {

@@ -75,7 +75,7 @@ class LiveWeights {
   // The next three are guarded by version_mutex_ too.
   std::list<Model> models_;  // Each that has served, the current one last.
   ServingStats changes_;
-  std::vector<int64_t> earlier_misses_;  // By table, in versions that have been replaced.
+  std::vector<TableStats> earlier_counts_;  // By table, of replaced versions. Only counts are used.
   ForkSafeMutex users_mutex_;
   std::vector<std::weak_ptr<VersionUser>> users_;
 };

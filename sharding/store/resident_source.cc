@@ -4,6 +4,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <numeric>
 #include <utility>
 
 #include "shardwright/core/error.h"
@@ -22,8 +23,15 @@ void gather_rows(const ResidentTable& table, int64_t begin, const MutableTensorV
     const int64_t count =
         std::min(begin + out.rows(), part.shard.row_offset + part.shard.rows) - first;
     if (count <= 0) continue;
-    Tensor stored{part.rows(first, count)};
-    if (part.device.type != DeviceType::kCpu) {
+    Tensor stored;
+    if (part.row_memory == nullptr) {
+      std::vector<int64_t> rows(count);
+      std::iota(rows.begin(), rows.end(), first);
+      stored = part.store->read_rows(rows);
+    } else {
+      stored = {part.rows(first, count)};
+    }
+    if (stored.view.device.type != DeviceType::kCpu) {
       stored = cuda::copy_to_host(stored.view, *cuda::open_gpu(part.device.index).stream());
     }
     copy_columns({table.table.config->type(), 0, part.shard.column_offset, part.shard.columns},

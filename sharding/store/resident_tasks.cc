@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "shardwright/sharding/store/resident_weights.h"
+#include "shardwright/sharding/store/host_store.h"
 
 namespace shardwright {
 namespace {
@@ -11,27 +11,37 @@ cuda::LookupTask task_of(const ResidentWeights& weights, const ShardKey& key) {
   const TableShards& table = weights.map()->tables[key.table];
   const TableConfig& config = *table.table.config;
   const ResidentShard& part = weights.tables()[key.table].shards[table.sets[key.set].first_shard];
-  cuda::LookupTask task{
-      .shard = {.data = part.memory,
-                .first_row = part.shard.row_offset,
-                .rows = part.shard.rows,
-                .id_count = config.id_map ? config.rows() : table.ids.id_count,
-                .remapping = weights.tables()[key.table].has_remapping ? part.remapping(config).data
-                                                                       : nullptr,
-                .stride_bytes = static_cast<uint32_t>(part.layout.row_stride_bytes),
-                .columns = static_cast<int32_t>(part.shard.columns),
-                .type = config.type(),
-                .has_wide_remapping = remapping_type(config) == ScalarType::kInt64},
-      .position_count = config.position_weight_count(key.feature),
-      .is_mean = weights.map()->routing(key).pooling == Pooling::kMean};
+  cuda::ShardRows rows = gpu_rows_of(part);
+  rows.id_count = config.id_map ? config.rows() : table.ids.id_count;
+  if (weights.tables()[key.table].has_remapping) rows.remapping = part.remapping(config).data;
+  rows.type = config.type();
+  rows.has_wide_remapping = remapping_type(config) == ScalarType::kInt64;
+  cuda::LookupTask task{.shard = rows,
+                        .position_count = config.position_weight_count(key.feature),
+                        .is_mean = weights.map()->routing(key).pooling == Pooling::kMean};
   if (task.position_count > 0)
     task.weights.data = part.position_weights(config, key.feature).data();
   return task;
 }
 
+std::unique_ptr<cuda::RowCaches> caches_of(const ResidentWeights& weights, int rank,
+                                           cuda::Gpu& gpu) {
+  cuda::TaskList<cuda::FillCacheTask> tasks;
+  bool has_any = false;
+  for (const ResidentTable& table : weights.tables()) {
+    for (const ResidentShard& part : table.shards) {
+      if (table.shares_rows || part.shard.rank != rank || !part.shard.storage.spills()) continue;
+      tasks.add({gpu_rows_of(part), part.cache.records});
+      has_any = true;
+    }
+  }
+  return has_any ? std::make_unique<cuda::RowCaches>(gpu, tasks) : nullptr;
+}
+
 }  // namespace
 
-ResidentTasks::ResidentTasks(const ResidentWeights& weights, int rank, cuda::Stream& stream) {
+ResidentTasks::ResidentTasks(const ResidentWeights& weights, int rank, cuda::Stream& stream)
+    : caches_(caches_of(weights, rank, stream.gpu())) {
   const std::vector<TableShards>& tables = weights.map()->tables;
   first_tasks_.resize(tables.size());
   for (int32_t t = 0; t < std::ssize(tables); ++t) {

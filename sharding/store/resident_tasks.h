@@ -4,10 +4,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "shardwright/core/shard_map.h"
-#include "shardwright/quant/cuda/gpu.h"
+#include "shardwright/quant/cuda/row_caches.h"
 
 namespace shardwright {
 
@@ -28,12 +29,15 @@ class ResidentTasks {
   const cuda::LookupTask* on_gpu() const {
     return reinterpret_cast<const cuda::LookupTask*>(memory_.get());
   }
+  // Null if none of the rank's shards spills.
+  cuda::RowCaches* caches() const { return caches_.get(); }
 
  private:
   std::vector<cuda::LookupTask> tasks_;
   std::vector<IdIndex> id_indices_;
   std::vector<std::vector<int32_t>> first_tasks_;  // By table and set.
   Memory memory_;
+  std::unique_ptr<cuda::RowCaches> caches_;
 };
 
 }  // namespace shardwright

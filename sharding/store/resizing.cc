@@ -7,6 +7,7 @@
 #include "shardwright/core/plan_check.h"
 #include "shardwright/quant/aliased_weights.h"
 #include "shardwright/quant/checkpoint_names.h"
+#include "shardwright/sharding/store/reload_room.h"
 
 namespace shardwright {
 
@@ -57,15 +58,20 @@ ShardingPlan resize(LoadInputs& inputs, std::span<const int64_t> num_embeddings,
   const Placement scaled = scale_rows(place_plan(old, room, inputs.plan), old, inputs.model);
   ShardingPlan plan = to_plan(inputs.model, room, scaled);
   const Version& serving = *inputs.serving;
+  if (!options.find_plan) return plan;
+  if (check_plan(inputs.model, room, plan).violations.empty() &&
+      !find_lack_of_room(inputs.model, {room, scaled}, serving))
+    return plan;
+
   const std::vector<Footprint> held = rank_footprints(old, serving.topology, serving.placement);
   std::vector<int64_t> free_bytes(room.world_size);
   for (int rank = 0; rank < room.world_size; ++rank) {
-    free_bytes[rank] = room.capacity_bytes(rank) - held[rank].total_bytes();
+    free_bytes[rank] =
+        room.capacity_bytes(rank) - held[rank].total_bytes() + held[rank].cached_row_bytes;
   }
   if (!room.memory_bytes.empty()) room.memory_bytes = free_bytes;
   room.reserve_fraction = 0;
   room.reserve_bytes = 0;
-  if (!options.find_plan || check_plan(inputs.model, room, plan).violations.empty()) return plan;
   try {
     return options.find_plan(inputs.model, room);
   } catch (const Error& error) {

@@ -58,32 +58,6 @@ std::vector<Target> list_targets(const TensorView& rows) {
   return targets;
 }
 
-// Copies stored rows to the host. They go by the table's own numbers.
-Tensor read_rows(const ResidentShard& part, std::vector<int64_t> rows, GpuRanks* gpus) {
-  const int64_t count = std::ssize(rows);
-  const int64_t stride = part.layout.row_stride_bytes;
-  for (int64_t& row : rows) row -= part.shard.row_offset;
-  if (gpus == nullptr) {
-    Tensor copy = Tensor::matrix(ScalarType::kUInt8, count, stride);
-    for (int64_t i = 0; i < count; ++i) {
-      std::memcpy(copy.view.at(i), part.memory + rows[i] * stride, stride);
-    }
-    return copy;
-  }
-  const std::shared_ptr<cuda::Stream> stream = gpus->at(part.shard.rank).gpu.new_stream();
-  const Tensor places = cuda::copy_to_gpu(view_of(rows), *stream);
-  const Tensor gathered = cuda::allocate_matrix(ScalarType::kUInt8, count, stride, *stream);
-  stream->launch(cuda::CopyKernel{.from = part.memory,
-                                  .to = gathered.view.data,
-                                  .rows = count,
-                                  .columns = stride,
-                                  .element_bytes = 1,
-                                  .from_strides = {stride, 1},
-                                  .to_strides = {stride, 1},
-                                  .from_rows = places.view.as<int64_t>()});
-  return cuda::copy_to_host(gathered.view, *stream);
-}
-
 }  // namespace
 
 RowUpdate quantize_update(const Model& model, std::string_view table_name, const TensorView& ids,
@@ -196,8 +170,7 @@ int64_t StagedRows::stage(size_t table, const RowUpdate& update) {
       numbers.push_back(target.row);
     }
     if (keeps_old_rows_) {
-      undoing_.push_back(
-          store->prepare_write(numbers, read_rows(held.shards[s], numbers, weights_->gpus())));
+      undoing_.push_back(store->prepare_write(numbers, store->read_rows(numbers)));
     }
     writes_.push_back(store->prepare_write(std::move(numbers), bytes));
   }

@@ -2,26 +2,9 @@
 
 #include "shardwright/core/error.h"
 #include "shardwright/core/plan_check.h"
+#include "shardwright/sharding/store/reload_room.h"
 
 namespace shardwright {
-namespace {
-
-void require_room_for_both(const Model& model, const Version& old, const Version& next) {
-  const std::vector<Footprint> held =
-      rank_footprints(old.weights->model(), old.topology, old.placement);
-  const std::vector<Footprint> added = rank_footprints(model, next.topology, next.placement);
-  for (int rank = 0; rank < next.topology.world_size; ++rank) {
-    const int64_t capacity = next.topology.capacity_bytes(rank);
-    if (saturating_add(held[rank].total_bytes(), added[rank].table_bytes) <= capacity) continue;
-    fail(ErrorKind::kUnavailable,
-         "a reload holds both versions at once, but rank {} has room for {}: {} is serving, and "
-         "the new shards need {}; plan for half of the memory, or use update_rows",
-         rank, format_bytes(capacity), format_bytes(held[rank].total_bytes()),
-         format_bytes(added[rank].table_bytes));
-  }
-}
-
-}  // namespace
 
 Version place_version(LoadInputs& inputs) {
   inputs.model = complete_model(std::move(inputs.model));
@@ -33,7 +16,10 @@ Version place_version(LoadInputs& inputs) {
   }
   Version version{topology_for_plan(inputs.topology, inputs.plan)};
   version.placement = place_plan(inputs.model, version.topology, inputs.plan);
-  if (inputs.serving != nullptr) require_room_for_both(inputs.model, *inputs.serving, version);
+  if (inputs.serving == nullptr) return version;
+  if (const auto lack = find_lack_of_room(inputs.model, version, *inputs.serving))
+    fail(ErrorKind::kUnavailable, "{}", *lack);
+  make_room(inputs.model, version, *inputs.serving);
   return version;
 }
 
@@ -41,7 +27,9 @@ Version load_version(LoadInputs inputs, const RuntimeOptions& options) {
   Version version = place_version(inputs);
   version.weights = std::make_shared<const ResidentWeights>(
       std::move(inputs.model), version.topology, version.placement, inputs.source,
-      ResidentWeights::LoadOptions{*options.executor, options.load_progress}, options.gpu);
+      ResidentWeights::LoadOptions{*options.executor, options.load_progress},
+      StoreOptions{options.gpu, options.files, version.withheld_shares});
+  if (inputs.serving != nullptr) grow_caches_after(*inputs.serving, version);
   return version;
 }
 

@@ -20,6 +20,10 @@ struct Version {
 
   // In a group, for each rank: the most that one caller's message may take there in a round.
   std::vector<int64_t> quotas;
+  // What the caches of the version before have given up for it. They get it back if this is
+  // dropped.
+  std::shared_ptr<const void> borrowed_memory;
+  std::vector<double> withheld_shares;  // As in StoreOptions.
 
   ShardingPlan plan() const { return to_plan(weights->model(), topology, placement); }
 };

@@ -26,6 +26,21 @@ enum class BadIds {
 };
 constexpr auto enum_names(BadIds) { return std::array{"error", "skip"}; }
 
+// How rows that spill to disk are read.
+enum class DiskReader {
+  kIoUring,  // Where the system forbids it or O_DIRECT, the next is used.
+  kPread,    // A pool of threads.
+};
+constexpr auto enum_names(DiskReader) { return std::array{"io_uring", "pread"}; }
+
+// For rows that stay in the checkpoint. docs/spill.md explains them.
+struct FileOptions {
+  bool mmap = false;  // Shards on a CPU that do not spill are served from the page cache.
+  DiskReader disk_reader = DiskReader::kIoUring;
+  // How long a lookup waits for a disk that gives no answer, before it fails.
+  std::chrono::milliseconds read_timeout = std::chrono::seconds(30);
+};
+
 struct RuntimeOptions {
   BadIds bad_ids = BadIds::kError;
   int threads = 0;                     // For the default executor; 0 is one per CPU.
@@ -40,6 +55,7 @@ struct RuntimeOptions {
   std::chrono::milliseconds pin_timeout = std::chrono::seconds(30);
   // How reload() plans for tables that have outgrown their plan. shard_quant_model() fills it in.
   std::function<ShardingPlan(const Model&, const Topology&)> find_plan;
+  FileOptions files;
 };
 
 }  // namespace shardwright

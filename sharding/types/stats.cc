@@ -47,6 +47,11 @@ double LatencyHistogram::percentile_ms(double percent) const {
   return 0;
 }
 
+std::optional<double> TableStats::hit_rate() const {
+  if (cache_hits + cache_misses == 0) return std::nullopt;
+  return static_cast<double>(cache_hits) / static_cast<double>(cache_hits + cache_misses);
+}
+
 ServingStats ServingStats::since(const ServingStats& earlier) const {
   if (!std::ranges::equal(tables, earlier.tables, {}, &TableStats::name, &TableStats::name) ||
       earlier.requests > requests || earlier.version > version) {
@@ -64,6 +69,8 @@ ServingStats ServingStats::since(const ServingStats& earlier) const {
     recent.tables[t].requests -= earlier.tables[t].requests;
     recent.tables[t].ids -= earlier.tables[t].ids;
     recent.tables[t].missed_ids -= earlier.tables[t].missed_ids;
+    recent.tables[t].cache_hits -= earlier.tables[t].cache_hits;
+    recent.tables[t].cache_misses -= earlier.tables[t].cache_misses;
     recent.tables[t].skipped_ids -= earlier.tables[t].skipped_ids;
   }
   return recent;

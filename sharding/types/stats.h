@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -37,6 +38,18 @@ struct TableStats {
   int64_t bytes = 0;  // Of its shards in this process.
   // Raw ids that its id map did not have. They are counted where the shards lie, whoever sent them.
   int64_t missed_ids = 0;
+
+  // The rest is of its shards in this process that spill or are mapped. Rows are counted where the
+  // shards lie. A row that one call asks for twice may be a miss, and then a hit.
+  int64_t cache_hits = 0;
+  int64_t cache_misses = 0;
+  int64_t spilled_bytes = 0;    // On disk or on the host. `bytes` has the caches.
+  int64_t mapped_bytes = 0;     // They are no part of `bytes`.
+  int64_t unchecked_bytes = 0;  // Of those, what the background check has yet to read.
+  int64_t updated_bytes = 0;    // Updated rows that are kept in memory, in place of the file's.
+
+  // Unset until a row cache has been asked for a row.
+  std::optional<double> hit_rate() const;
 };
 
 // Counts are of this process's calls, through any handle, since the model was loaded.
@@ -54,6 +67,10 @@ struct ServingStats {
   int64_t updates = 0;
   int64_t reloads = 0;
   LatencyHistogram pauses;
+
+  // "io_uring" or "pread", and whether it bypasses the page cache. Empty if no shard is on disk.
+  std::string disk_reader;
+  bool direct_io = false;
 
   // With the counts of the time since `earlier`, which came from the same model.
   ServingStats since(const ServingStats& earlier) const;

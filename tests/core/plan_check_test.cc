@@ -302,7 +302,7 @@ TEST(Footprint, RowsCarryScaleBiasAndPadding) {
   const TableConfig table{
       .name = "t", .num_embeddings = kMegabyte, .embedding_dim = 8, .data_type = DataType::kInt4};
   const auto bytes = [&](const Block& block, const Topology& topology) {
-    return shard_footprint(model_of({table}).modules[0].tables[0], kColumnWise, block,
+    return shard_footprint(model_of({table}).modules[0].tables[0], kColumnWise, {block},
                            complete_topology(topology), 1)
         .table_bytes;
   };

@@ -135,6 +135,7 @@ sw_library(
         "engine_test.cc",
         "kernels_test.cc",
         "same_bits_test.cc",
+        "spill_test.cc",
         "thread_gpu_group.cc",
     ],
     copts = _UNOPTIMIZED,

@@ -75,7 +75,7 @@ class EmulatedGpu final : public Gpu {
     const auto turn = take_turn();
     ++counters.allocations;
     const Memory host = host_device().allocate(bytes);
-    mapped.insert(host.get());
+    mapped[host.get()] = bytes;
     return {host.get(), [this, host](std::byte* data) {
               const auto later_turn = take_turn();
               synchronize();
@@ -127,7 +127,7 @@ class EmulatedGpu final : public Gpu {
   }
 
   GuardedMemory memory;
-  std::set<const void*> mapped;
+  std::map<const void*, int64_t> mapped;
   bool loses_peer_copies = false;
   Random random{1};
   EmulatedCounters counters;

@@ -33,6 +33,13 @@ thread_local std::vector<Copy> copies_in_flight;
   std::abort();
 }
 
+bool is_mapped(const void* address) {
+  const auto after = reach->mapped.upper_bound(address);
+  if (after == reach->mapped.begin()) return false;
+  const auto& [first, bytes] = *std::prev(after);
+  return address < static_cast<const std::byte*>(first) + bytes;
+}
+
 std::vector<int> shuffled(int64_t count, Random& random) {
   std::vector<int> order(count);
   std::iota(order.begin(), order.end(), 0);
@@ -76,14 +83,15 @@ void run_grids(const Args& args, Random& random) {
 
 void check_emulated_access(const void* address, size_t alignment) {
   const auto at = reinterpret_cast<uintptr_t>(address);
-  if (at - reinterpret_cast<uintptr_t>(reach->memory.data()) >= reach->memory.size()) {
+  if (at - reinterpret_cast<uintptr_t>(reach->memory.data()) >= reach->memory.size() &&
+      !is_mapped(address)) {
     stop(address, "not its GPU's memory");
   }
   if ((at & (alignment - 1)) != 0) stop(address, "misaligned");
 }
 
 void check_emulated_host_access(const void* address) {
-  if (!reach->mapped.contains(address)) stop(address, "not mapped for its GPU");
+  if (!is_mapped(address)) stop(address, "not mapped for its GPU");
 }
 
 // The bytes arrive as late as they may.

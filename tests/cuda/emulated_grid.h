@@ -2,7 +2,7 @@
 
 #include <cstddef>
 #include <functional>
-#include <set>
+#include <map>
 #include <span>
 
 #include "shardwright/core/random.h"
@@ -13,7 +13,7 @@ namespace shardwright::cuda {
 // What a kernel may touch.
 struct Reach {
   std::span<const std::byte> memory;
-  const std::set<const void*>& mapped;  // Words of the host.
+  const std::map<const void*, int64_t>& mapped;  // Blocks of the host, with their sizes.
 };
 
 // Takes a copy of the arguments, as a launch does. The result runs the kernel's body on its thread,

@@ -23,5 +23,6 @@ sw_test(
         "//tests/support:expect_unsharded",
         "//tests/support:mentions",
         "//tests/support:random_problem",
+        "//tests/support:scratch_folder",
     ],
 )

@@ -5,13 +5,16 @@
 
 #include "shardwright/core/batch_ops.h"
 #include "shardwright/core/id_index.h"
+#include "shardwright/formats/safetensors.h"
 #include "shardwright/inference/memory_weights.h"
+#include "shardwright/inference/quantize.h"
 #include "shardwright/inference/random_weights.h"
 #include "shardwright/inference/verify.h"
 #include "shardwright/tests/support/errors.h"
 #include "shardwright/tests/support/expect_unsharded.h"
 #include "shardwright/tests/support/mentions.h"
 #include "shardwright/tests/support/random_problem.h"
+#include "shardwright/tests/support/scratch_folder.h"
 #include "tests/engine/ways.h"
 
 namespace shardwright {
@@ -92,12 +95,19 @@ Batch draw_raw_batch(const Model& model, Random& random) {
 }
 
 TEST_P(RawIds, GiveTheRowsOfTorchRecsRulesUnderAnyPlan) {
+  const ScratchFolder folder;
   for (int seed = 0; seed < 25; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Random random(seed);
     const Model model = draw_mapped_model(random);
-    const ShardingPlan plan = draw_plan(model, kRanks, random);
+    ShardingPlan plan = draw_plan(model, kRanks, random);
     const RandomWeights weights(model, seed);
+    std::optional<SafetensorsFile> file;
+    if (seed % 4 == 1) {
+      plan = with_spill(model, plan, GetParam().device, random);
+      quantize_checkpoint(model, weights, folder / "model", {.threads = 1});
+      file.emplace(folder / "model");
+    }
     const auto body = [&](int rank, const ShardedModel& sharded) {
       Random own = random.fork(GetParam().serving == Serving::kPerRank ? rank : 0);
       const ShardedModel selected = sharded.select(draw_outputs(model, own));
@@ -109,10 +119,12 @@ TEST_P(RawIds, GiveTheRowsOfTorchRecsRulesUnderAnyPlan) {
       expect_unsharded(sharded.model(), *sharded.weights(), batch, outputs,
                        reordered_tables(model, plan));
     };
-    serve(model, weights, plan, body, [&](ShardOptions& options) {
-      options.runtime.bad_ids = BadIds::kSkip;
-      if (GetParam().is_group() && seed % 2 == 0) options.runtime.group.source_rank = 1;
-    });
+    serve(model, file ? static_cast<const WeightSource&>(*file) : weights, plan, body,
+          [&](ShardOptions& options) {
+            options.runtime.files.mmap = seed % 8 == 1 && GetParam().device == DeviceType::kCpu;
+            options.runtime.bad_ids = BadIds::kSkip;
+            if (GetParam().is_group() && seed % 2 == 0) options.runtime.group.source_rank = 1;
+          });
   }
 }
 

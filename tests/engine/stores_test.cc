@@ -1,95 +1,39 @@
 // One suite for every store, and what any service and any plan promise.
 
 #include <algorithm>
-#include <cstring>
-#include <map>
-#include <set>
 
 #include <gtest/gtest.h>
 
 #include "shardwright/core/plan_check.h"
+#include "shardwright/formats/safetensors.h"
+#include "shardwright/inference/quantize.h"
 #include "shardwright/inference/verify.h"
-#include "shardwright/quant/cpu/pool_rows.h"
-#include "shardwright/quant/cpu/row_addresses.h"
 #include "shardwright/sharding/cpu/cpu_runner.h"
 #include "shardwright/sharding/cpu/cpu_shard_service.h"
 #include "shardwright/sharding/cuda/gpu_runner.h"
+#include "shardwright/sharding/store/resident_source.h"
 #include "shardwright/sharding/store/row_update.h"
 #include "shardwright/tests/support/edited_weights.h"
 #include "shardwright/tests/support/errors.h"
 #include "shardwright/tests/support/expect_unsharded.h"
 #include "shardwright/tests/support/mentions.h"
 #include "shardwright/tests/support/random_problem.h"
+#include "shardwright/tests/support/scratch_folder.h"
 
 namespace shardwright {
 namespace {
 
-// The strictest store that the contract allows. It lends a fresh copy of each row, spoils the copy
-// when it is released, and expects a hint for every row.
-class CopyingStore final : public ShardStore {
- public:
-  explicit CopyingStore(const StoredShape& stored) : ShardStore(stored, false) {}
-  ~CopyingStore() override { EXPECT_TRUE(lent_.empty()); }
-
-  void prefetch(const TensorView& rows) const override {
-    for (int64_t i = 0; i < rows.rows(); ++i) hinted_.insert(index_at(rows, i));
-  }
-
-  int64_t find_rows(const TensorView& rows, const std::byte** addresses,
-                    float* weights) const override {
-    const int64_t outside = base->find_rows(rows, addresses, weights);
-    for (int64_t i = 0; i < rows.rows(); ++i) {
-      EXPECT_TRUE(hinted_.contains(index_at(rows, i)));
-      if (addresses[i] == zero_row()) continue;
-      std::vector<std::byte> copy(shape().row_stride_bytes + kRowOverreadBytes);
-      std::memcpy(copy.data(), addresses[i], shape().row_stride_bytes);
-      addresses[i] = copy.data();
-      lent_[addresses[i]] = std::move(copy);
-    }
-    return outside;
-  }
-
-  void release(std::span<const std::byte* const> addresses) const override {
-    for (const std::byte* address : addresses) {
-      if (address == zero_row()) continue;
-      std::ranges::fill(lent_.at(address), std::byte{0xff});
-      lent_.erase(address);
-    }
-  }
-
-  Write prepare_write(std::vector<int64_t> rows, Tensor bytes) override {
-    return base->prepare_write(std::move(rows), std::move(bytes));
-  }
-
-  std::unique_ptr<ShardStore> base;
-
- private:
-  mutable std::set<int64_t> hinted_;
-  mutable std::map<const std::byte*, std::vector<std::byte>> lent_;
-};
-
 struct StoreKind {
   const char* name;
   DeviceType device;
-  bool is_copied;
+  bool spills = false;
+  FileOptions files;
 };
 
 Version load(const StoreKind& kind, const Model& model, const ShardingPlan& plan,
              const WeightSource& source) {
-  Version version{topology_for_plan({.compute_device = kind.device}, plan)};
-  version.placement = place_plan(model, version.topology, plan);
-  const auto weights =
-      std::make_shared<ResidentWeights>(model, version.topology, version.placement, source,
-                                        ResidentWeights::LoadOptions{*backwards_executor(1)});
-  for (size_t t = 0; kind.is_copied && t < weights->tables().size(); ++t) {
-    for (size_t set = 0; set < weights->tables()[t].stores.size(); ++set) {
-      auto store = std::make_unique<CopyingStore>(weights->tables()[t].stores[set]->shape());
-      CopyingStore& copying = *store;
-      copying.base = weights->replace_store(t, set, std::move(store));
-    }
-  }
-  version.weights = weights;
-  return version;
+  return load_version({model, {.compute_device = kind.device}, plan, source},
+                      {.executor = backwards_executor(1), .files = kind.files});
 }
 
 Outputs look_up(const Version& version, const OutputSpec& spec, const Batch& batch) {
@@ -112,41 +56,57 @@ Outputs look_up(const Version& version, const OutputSpec& spec, const Batch& bat
 
 class Store : public testing::TestWithParam<StoreKind> {};
 
-INSTANTIATE_TEST_SUITE_P(, Store,
-                         testing::Values(StoreKind{"host_arena", DeviceType::kCpu, false},
-                                         StoreKind{"gpu_arena", DeviceType::kCuda, false},
-                                         StoreKind{"not_resident", DeviceType::kCpu, true}),
-                         [](const auto& test) { return test.param.name; });
+INSTANTIATE_TEST_SUITE_P(
+    , Store,
+    testing::Values(
+        StoreKind{"host_arena", DeviceType::kCpu}, StoreKind{"gpu_arena", DeviceType::kCuda},
+        StoreKind{"disk", DeviceType::kCpu, true},
+        StoreKind{"disk_by_pread", DeviceType::kCpu, true, {.disk_reader = DiskReader::kPread}},
+        StoreKind{"mapped", DeviceType::kCpu, false, {.mmap = true}},
+        StoreKind{"mapped_and_disk", DeviceType::kCpu, true, {.mmap = true}},
+        StoreKind{"host_behind_gpu", DeviceType::kCuda, true}),
+    [](const auto& test) { return test.param.name; });
 
-TEST_P(Store, GivesTheUnshardedAnswerBeforeAndAfterAnUpdate) {
+TEST_P(Store, GivesTheUnshardedAnswerBeforeAndAfterUpdates) {
+  const ScratchFolder folder;
+  const auto mutex = std::make_shared<PhaseFairMutex>();
   for (int seed = 0; seed < 30; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Random random(seed);
     const Model model = draw_model(random);
-    const ShardingPlan plan = draw_plan(model, 3, random);
+    ShardingPlan plan = draw_plan(model, 3, random);
+    if (GetParam().spills) plan = with_spill(model, plan, GetParam().device, random);
     EditedWeights source(model, seed);
-    const Version version = load(GetParam(), model, plan, source);
+    quantize_checkpoint(model, source, folder / "model", {.split = seed % 3 == 0, .threads = 1});
+    const std::string written = contents_of(folder / "model");
+    const auto version = std::make_shared<const Version>(
+        load(GetParam(), model, plan, SafetensorsFile(folder / "model")));
     const std::vector<bool> reordered = GetParam().device == DeviceType::kCuda
                                             ? reordered_tables(model, plan)
                                             : std::vector<bool>();
-    for (int step = 0; step < 2; ++step) {
+    for (int step = 0; step < 3; ++step) {
       const Batch batch = draw_batch(model, random);
-      expect_unsharded(model, source, batch, look_up(version, draw_outputs(model, random), batch),
+      expect_unsharded(model, source, batch, look_up(*version, draw_outputs(model, random), batch),
                        reordered);
       const FloatRows rows = draw_rows(model, 50, random);
-      StagedRows staged(*version.weights);
+      StagedRows staged(*version->weights);
       EXPECT_EQ(staged.add(quantize_update(model, rows.name(), view_of(rows.ids), rows.rows())),
                 source.edit(rows));
       staged.finish();
       staged.write();
     }
+    const auto fresh = std::make_shared<const Version>(
+        load({"", DeviceType::kCpu}, model, draw_plan(model, 1, random), source));
+    EXPECT_TRUE(contents_of(*as_weight_source(version, mutex)) ==
+                contents_of(*as_weight_source(fresh, mutex)));
+    EXPECT_TRUE(contents_of(folder / "model") == written);
   }
 }
 
 TEST(ShardService, ServesOnlyItsOwnVersionAndOnlyInTime) {
   const Model model = complete_model({{{"ec", ModuleKind::kSequence, {{"t", 9, 4}}}}});
   const Version version =
-      load({"", DeviceType::kCpu, true}, model, {{{"ec", "t", ShardingType::kTableWise, {0}}}},
+      load({"", DeviceType::kCpu}, model, {{{"ec", "t", ShardingType::kTableWise, {0}}}},
            RandomWeights(model, 1));
   const auto executor = backwards_executor(1);
   const CpuShardService service(version, 0, *executor);

@@ -54,7 +54,7 @@ def check_installed(run, folder):
 
     printed = run("python", "-c", PLAN_IN_PYTHON, **options)
     assert "shardwright.shard_quant_model needs torch" in printed
-    for library in ("libfmt", "libhwy"):
+    for library in ("libfmt", "libhwy", "liburing"):
         assert all("/shardwright.libs/" in line for line in printed.splitlines() if library in line)
         assert library in printed
 

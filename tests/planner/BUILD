@@ -33,14 +33,17 @@ sw_test(
         "no_plan_test.cc",
         "planner_test.cc",
         "report_test.cc",
+        "spill_test.cc",
     ],
     deps = [
         ":mentions_all",
         ":problems",
         "//core:internal",
+        "//formats",
         "//planner",
         "//planner/report:internal",
         "//tests/support:errors",
+        "//tests/support:zipf",
     ],
 )
 

@@ -47,7 +47,7 @@ Topology with_spare_memory(const Model& model, Topology topology, double spare) 
   for (const TableConfig& table : model.modules[0].tables) {
     const Block whole{.rows = table.rows(), .columns = table.embedding_dim};
     bytes += static_cast<double>(
-        shard_footprint(table, kTableWise, whole, topology, model.batch_size).total_bytes());
+        shard_footprint(table, kTableWise, {whole}, topology, model.batch_size).total_bytes());
   }
   topology.memory_bytes.assign(1, static_cast<int64_t>(bytes * (1 + spare) / topology.world_size));
   return topology;

@@ -75,7 +75,7 @@ TEST(Quality, CertifiesASmallGapUnderTheInferenceModel) {
     for (const TableConfig& table : baseline.model.modules[0].tables) {
       const Block whole{.rows = table.rows(), .columns = table.embedding_dim};
       real_bytes +=
-          shard_footprint(table, ShardingType::kTableWise, whole, topology, 512).total_bytes();
+          shard_footprint(table, ShardingType::kTableWise, {whole}, topology, 512).total_bytes();
     }
     topology.memory_bytes[0] = std::max(
         topology.memory_bytes[0], ceil_div(real_bytes * 11, int64_t{10} * topology.world_size));

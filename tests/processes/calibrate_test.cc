@@ -18,7 +18,9 @@ TEST(Calibrate, WritesATopologyThatThePlannerTakes) {
   const Topology topology = read_topology(folder / "topology");
   EXPECT_EQ(topology, Topology{.costs = topology.costs});  // The config's ranks and memory stand.
   for (const auto& [name, member] : kCostFields) {
-    EXPECT_EQ((topology.costs.*member).has_value(), !name.starts_with("inter_host")) << name;
+    EXPECT_EQ((topology.costs.*member).has_value(),
+              !name.starts_with("inter_host") && name.find("_read_") == name.npos)
+        << name;
   }
   const JsonValue report = parse_json(result.out, "the report");
   for (const char* kind : {"lookups", "messages"}) {

@@ -81,7 +81,7 @@ def test_the_tutorial_on_generated_ratings(root, run, command, empty_folder):
     assert "equal the unsharded reference bit for bit" in verified
 
 
-@pytest.mark.parametrize("page", ["models", "raw_ids"])
+@pytest.mark.parametrize("page", ["models", "raw_ids", "spill"])
 def test_a_page_prints_what_it_shows(page, root, run, command, empty_folder):
     code, (_, shown), *rest = blocks(root / f"docs/{page}.md")
     assert run_blocks([code, *rest], run, command)[0] == shown

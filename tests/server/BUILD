@@ -1,4 +1,4 @@
-load("//tools:rules.bzl", "sw_test")
+load("//tools:rules.bzl", "sw_binary", "sw_test")
 
 # The parts. The Python tests beside it run real processes.
 sw_test(
@@ -11,4 +11,12 @@ sw_test(
         "//tests/support:errors",
         "//tests/support:mentions",
     ],
+)
+
+sw_binary(
+    name = "slow_disk.so",
+    srcs = ["slow_disk.cc"],
+    copts = ["-U_FORTIFY_SOURCE"],
+    linkopts = ["-ldl"],
+    linkshared = True,
 )

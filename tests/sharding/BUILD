@@ -27,6 +27,26 @@ sw_test(
     ],
 )
 
+sw_test(
+    name = "spill_test",
+    srcs = [
+        "file_faults_test.cc",
+        "row_cache_test.cc",
+        "spill_test.cc",
+        "stored_table.h",
+    ],
+    copts = ["-O1"],
+    deps = [
+        "//inference:internal",
+        "//planner",
+        "//sharding/spill",
+        "//tests/support:errors",
+        "//tests/support:mentions",
+        "//tests/support:scratch_folder",
+        "//tests/support:zipf",
+    ],
+)
+
 # A few seconds of it; tools/release-check runs ten minutes.
 sw_test(
     name = "soak_test",

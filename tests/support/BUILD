@@ -113,3 +113,11 @@ sw_library(
         "@googletest",
     ],
 )
+
+sw_library(
+    name = "zipf",
+    testonly = False,
+    hdrs = ["zipf.h"],
+    visibility = ["//:leaves"],
+    deps = ["//core:internal"],
+)

@@ -5,6 +5,8 @@
 #include <map>
 #include <numeric>
 
+#include "shardwright/core/cache_layout.h"
+#include "shardwright/core/plan_check.h"
 #include "shardwright/core/ties.h"
 
 namespace shardwright {
@@ -145,6 +147,24 @@ ShardingPlan draw_plan(const Model& model, int world_size, Random& random) {
     shuffle(entry.shards, random);
   }
   return plan;
+}
+
+ShardingPlan with_spill(const Model& model, const ShardingPlan& plan, DeviceType device,
+                        Random& random) {
+  const Topology topology = topology_for_plan({.compute_device = device}, plan);
+  Placement placement = place_plan(model, topology, plan);
+  const std::vector<bool> shares = shares_rows(model, placement);
+  const std::vector<TableRef> tables = list_tables(model);
+  for (size_t t = 0; t < tables.size(); ++t) {
+    for (Shard& shard : placement[t].shards) {
+      if (shard.rows == 0 || random.chance(0.3)) continue;
+      const CacheSizes sizes(*tables[t].config, shard, topology.resident_row_alignment(),
+                             spill_of(device));
+      shard.storage = {spill_of(device), sizes.least_bytes() + pick({0, 0, 333, 5000}, random)};
+    }
+    if (shares[t]) placement[t] = placement[tie_owners(model)[t]];
+  }
+  return to_plan(model, topology, placement);
 }
 
 Batch draw_batch(const Model& model, Random& random) {

@@ -82,10 +82,12 @@ def _kernels(host: Host) -> list[Check]:
 def _main_job(host: Host) -> list[Check]:
     verify = ["verify", CRITEO, "--device", "cuda", *host.in_rehearsal("--max-rows", "2000", "--batch-size", "32")]
     four_ranks = ["--world-size", "4", *(["--gpus", "0"] if host.gpus < 4 else [])]
+    spilled = ["verify", "tools/gpu/spill.json", "--device", "cuda", *host.in_rehearsal("--batch-size", "32")]
     two_ranks = ["verify", "tools/gpu/two_ranks.json", "--device", "cuda", "--world-size", "2"]
     over = "Gloo, standing in for NCCL" if host.is_rehearsal else "NCCL"
     return [
         Check("`verify` on four ranks", [host.program("shardwright", *verify, *four_ranks)], summary=EQUAL),
+        Check("`verify --spill host`", [host.program("shardwright", *spilled)], summary=EQUAL),
         Check("A TorchRec DLRM through `shard_quant_model`", [_pytest(host, "-k", "dlrm")]),
         Check(
             f"`verify` on two processes, over {over}",
@@ -105,7 +107,18 @@ def _main_job(host: Host) -> list[Check]:
 def _benchmark(host: Host) -> list[Check]:
     fbgemm = ["--fbgemm", str(host.kit / "fbgemm")] if (host.kit / "fbgemm").exists() else []
     compare = host.python("bench.cuda.compare", *fbgemm, *host.in_rehearsal("--rehearse"))
-    return [Check("`forward` against FBGEMM", [compare], has_table=True)]
+    calls = host.in_rehearsal("--batch-size", "32", "--warmup", "3", "--iterations", "3") or ("--warmup", "500")
+    bench = ["bench", "tools/gpu/spill.json", "--device", "cuda", *calls]
+    return [
+        Check("`forward` against FBGEMM", [compare], has_table=True),
+        Check("The hit rate of `bench --spill host`", [host.program("shardwright", *bench)], summary=r"[\d.]+% hits"),
+        Check("Its time", [host.program("shardwright", *bench)], summary="p50 [^,]*"),
+        Check(
+            "The time of the same tables on the GPU",
+            [host.program("shardwright", *bench, "--memory", "1GiB")],
+            summary="p50 [^,]*",
+        ),
+    ]
 
 
 def _tests(host: Host) -> list[Check]:
@@ -134,7 +147,10 @@ def _sanitizer(host: Host) -> list[Check]:
     sanitizer = shutil.which("compute-sanitizer", path=os.pathsep.join([*os.get_exec_path(), "/usr/local/cuda/bin"]))
     skip = "it needs a real GPU" if host.is_rehearsal else "" if sanitizer else "compute-sanitizer is not installed"
     checks = []
-    for tool, tests in [("memcheck", "SameBits.*:Calls.*:*CaseOnGpus*"), ("racecheck", "SameBits.For*:*CaseOnGpus*")]:
+    for tool, tests in [
+        ("memcheck", "SameBits.*:Calls.*:*CaseOnGpus*:HostSpill.*"),
+        ("racecheck", "SameBits.For*:*CaseOnGpus*"),
+    ]:
         # With a small granule each array is an allocation of its own, so that an overrun is seen.
         suite = host.program("on_gpu_test", f"--gtest_filter={tests}", SHARDWRIGHT_GPU_TUNING="granule_bytes=128")
         options = ["--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]

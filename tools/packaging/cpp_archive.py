@@ -27,7 +27,7 @@ LIBRARIES = {
 PROGRAMS = ["cli/shardwright", "cli/shardwright-rank"]
 # The second folder is only linked by a compiler whose own libstdc++ is too old.
 SHARED_LIBRARIES = {
-    "lib/shardwright": ["libfmt.so.12", "libhwy.so.1"],
+    "lib/shardwright": ["libfmt.so.12", "libhwy.so.1", "liburing.so.2"],
     "lib/shardwright/gcc": ["libstdc++.so.6", "libgcc_s.so.1"],
 }
 

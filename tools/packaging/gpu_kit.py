@@ -40,7 +40,15 @@ PROGRAMS = {
     ],
     "rehearsal/site/shardwright": ["tests/cuda/rehearsal:_native.abi3.so"],
 }
-LIBRARIES = ["libfmt.so.12", "libhwy.so.1", "libstdc++.so.6", "libgcc_s.so.1", "libgtest.so.1.*", "libgmock*.so.1.*"]
+LIBRARIES = [
+    "libfmt.so.12",
+    "libhwy.so.1",
+    "liburing.so.2",
+    "libstdc++.so.6",
+    "libgcc_s.so.1",
+    "libgtest.so.1.*",
+    "libgmock*.so.1.*",
+]
 SOURCES = [
     "LICENSE",
     "NOTICE",

@@ -9,7 +9,8 @@ cmake_policy(VERSION 3.18...3.25)
 
 function(_shardwright_add_core prefix)
   find_package(Threads REQUIRED)
-  set(libraries "${prefix}/lib/shardwright/libfmt.so.12" "${prefix}/lib/shardwright/libhwy.so.1" Threads::Threads
+  set(libraries "${prefix}/lib/shardwright/libfmt.so.12" "${prefix}/lib/shardwright/libhwy.so.1"
+    "${prefix}/lib/shardwright/liburing.so.2" Threads::Threads
     ${CMAKE_DL_LIBS})
 
   if(@HAS_CUDA@)  # For the CUDA runtime, which is in the library.

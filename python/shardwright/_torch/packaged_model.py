@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Literal, NoReturn, Unpack
 
 import torch
@@ -17,6 +18,7 @@ from shardwright._describe import Options, describe
 from shardwright._errors import InvalidInputError, WrongTypeError
 from shardwright._plan import AnyPlan
 from shardwright._torch.batches import native_batch
+from shardwright._torch.file_options import DiskReader, FileOptions
 from shardwright._torch.ranks import Ranks
 from shardwright._torch.safetensors_files import TORCH_TYPES
 from shardwright._torch.shared_engine import SharedEngine
@@ -88,26 +90,29 @@ def load(
     threads: int = 0,
     bad_ids: Literal["error", "skip"] = "error",
     gpus: Sequence[int] | None = None,
+    mmap: bool = False,
+    disk_reader: DiskReader | None = None,
+    read_timeout: timedelta | None = None,
     **options: Unpack[Options],
 ) -> PackagedModel:
     """Loads what `package` wrote. A package holds machine code, so trust one as you would a program.
 
     Args:
         folder: The package.
-        sharding_plan, threads, bad_ids, gpus: As for `shard_quant_model`.
+        sharding_plan, threads, bad_ids, gpus, mmap, disk_reader, read_timeout: As for `shard_quant_model`.
         **options: Those of `describe`, such as `world_size` and `device_memory_size`.
     """
-    return PackagedModel(
-        folder, {"sharding_plan": sharding_plan, "threads": threads, "bad_ids": bad_ids, "gpus": gpus, **options}
+    runtime = Ranks(None, None, gpus).runtime_options(
+        threads, bad_ids, False, FileOptions(mmap, disk_reader, read_timeout)
     )
+    return PackagedModel(folder, {"sharding_plan": sharding_plan, "runtime": runtime, **options})
 
 
-def _load(folder: str, sharding_plan: Any, threads: int, bad_ids: str, gpus: Any, **options: Any) -> _Loaded:
+def _load(folder: str, sharding_plan: Any, runtime: str, **options: Any) -> _Loaded:
     dense = interruptibly(_native.DenseModel, folder)
     tables = os.path.join(folder, TABLES)
     config = json.loads(interruptibly(_native.reconcile, to_json(describe(tables, **options)), tables))
     plan = _planning.plan(config) if sharding_plan is None else _planning.check_plan(config, sharding_plan)
-    runtime = Ranks(None, None, gpus).runtime_options(threads, bad_ids, defer_errors=False)
     engine = interruptibly(
         _native.Engine.from_file, to_json(config), to_json(plan.to_dict()), tables, _native.Runtime(runtime, None)
     )

@@ -13,6 +13,7 @@ from shardwright import _native
 from shardwright._calls import interruptibly
 from shardwright._config import Config, list_tables, to_json
 from shardwright._errors import Error, InvalidInputError
+from shardwright._torch.file_options import FileOptions
 from shardwright._torch.gpus import Gpu, find_gpu, share_memory
 from shardwright._torch.nccl import NcclTransport
 from shardwright._torch.transport import HostTransport
@@ -65,8 +66,8 @@ class Ranks:
             raise InvalidInputError(f"world_size is {topology['world_size']}, but the process group's size is {size}")
         return {"world_size": size, "serving": "per_rank"} | topology
 
-    def runtime_options(self, threads: int, bad_ids: str, defer_errors: bool) -> str:
-        own = {"gpus": self._named_gpus, "source_rank": self._source_rank}
+    def runtime_options(self, threads: int, bad_ids: str, defer_errors: bool, files: FileOptions | None = None) -> str:
+        own = {"gpus": self._named_gpus, "source_rank": self._source_rank} | (files or FileOptions()).as_fields()
         return to_json({"threads": threads, "bad_ids": bad_ids, "defer_errors": defer_errors} | own)
 
     def runtime(self, options: str, timeout: timedelta) -> _native.Runtime:

@@ -29,6 +29,10 @@ class _FileRows:
     shape: Sequence[int]
     stored_as: tuple[str, Sequence[int]] | None = None
 
+    @property
+    def place(self) -> tuple[_native.SafetensorsFile, str]:
+        return self.file, self.name
+
     def read(self, begin: int, count: int) -> torch.Tensor:
         shape = (count, *self.shape[1:]) if self.shape else ()
         if 0 in shape:

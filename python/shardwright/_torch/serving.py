@@ -44,6 +44,19 @@ class TableStats:
     skipped_ids: int
     bytes: int  # Of its shards in this process.
     missed_ids: int = 0  # Raw ids that its id map did not have. They are counted where the shards lie.
+    # The rest is of its shards in this process that spill or are mapped.
+    cache_hits: int = 0
+    cache_misses: int = 0
+    spilled_bytes: int = 0  # On disk or on the host. `bytes` has the caches.
+    mapped_bytes: int = 0
+    unchecked_bytes: int = 0  # Of those, what the background check has yet to read.
+    updated_bytes: int = 0  # Updated rows that are kept in memory, in place of the file's.
+
+    @property
+    def hit_rate(self) -> float | None:
+        """None until a row cache has been asked for a row."""
+        asked = self.cache_hits + self.cache_misses
+        return self.cache_hits / asked if asked else None
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,8 @@ class Stats:
     reloads: int
     pause_ms: dict[str, float]
     _totals: _native.ServingStats = field(repr=False, compare=False)
+    disk_reader: str | None = None  # "io_uring" or "pread", if a shard is on disk.
+    direct_io: bool = False  # Whether that bypasses the page cache.
 
 
 @entry_point
@@ -156,9 +171,11 @@ def stats(model: torch.nn.Module, since: Stats | None = None) -> Stats:
     return Stats(
         **shown.counts(),
         latency_ms={name: shown.latency_ms(percent) for name, percent in _PERCENTILES.items()},
-        tables={name: TableStats(*counts) for name, *counts in shown.tables()},
+        tables={name: TableStats(**counts) for name, counts in shown.tables()},
         pause_ms={name: shown.pause_ms(percent) for name, percent in _PERCENTILES.items()},
         _totals=totals,
+        disk_reader=totals.disk_reader or None,
+        direct_io=totals.direct_io,
     )
 
 

@@ -14,6 +14,7 @@ from shardwright._data_types import output_type, state_stored_types
 from shardwright._describe import ModelOptions, Size, describe, override_topology
 from shardwright._errors import InvalidInputError
 from shardwright._plan import AnyPlan, Plan, as_plan
+from shardwright._torch.file_options import DiskReader, FileOptions
 from shardwright._torch.id_maps import find_id_maps
 from shardwright._torch.layers import DenseLayers, Layers, check_choice
 from shardwright._torch.model_state import table_tensors
@@ -51,6 +52,9 @@ def shard_quant_model(
     process_group: "torch.distributed.ProcessGroup | None" = None,
     source_rank: int | None = None,
     timeout: timedelta = timedelta(seconds=60),
+    mmap: bool = False,
+    disk_reader: DiskReader | None = None,
+    read_timeout: timedelta | None = None,
     **options: Unpack[ModelOptions],
 ) -> tuple[torch.nn.Module, Plan]:
     """Replaces the model's collections by quantized, sharded ones that hold the same weights.
@@ -81,7 +85,10 @@ def shard_quant_model(
             this call, and all return or all raise. Each then passes its own batches, and ends with `stop`.
         source_rank: The one rank of the group whose weights are read. It sends the others their shards.
         timeout: For each wait on another rank, once all have made this call.
-        **options: The rest of those of `describe`, such as `quantization_dtype` and `profile`.
+        mmap: Serve the tables of a quantized `checkpoint` from the page cache, without loading them.
+        disk_reader: For rows that spill to disk: "io_uring" where the system allows it (the default), or "pread".
+        read_timeout: How long a call waits for a disk that gives no answer. By default 30 seconds.
+        **options: The rest of those of `describe`, such as `quantization_dtype`, `profile` and `spill`.
 
     Returns:
         The model, and the plan with every shard stated.
@@ -108,7 +115,9 @@ def shard_quant_model(
         config["topology"] = topology = ranks.complete(config.get("topology", {}))
         rank_count = _count_ranks(topology, supplied)
         if compute_device is None:
-            machine = {"compute_device": ranks.default_device(rank_count)}
+            machine = {
+                "compute_device": "cpu" if mmap or topology.get("spill") == "disk" else ranks.default_device(rank_count)
+            }
             topology["compute_device"] = override_topology(machine, options.get("topology")).get(
                 "compute_device", "cpu"
             )
@@ -117,7 +126,9 @@ def shard_quant_model(
                 topology["memory"] = ddr_cap
         elif "memory" not in topology and (memory := ranks.gpu_memory(rank_count)):
             topology["memory"] = memory if len(set(memory)) > 1 else memory[0]
-        runtime_options = ranks.runtime_options(threads, bad_ids, defer_errors)
+        runtime_options = ranks.runtime_options(
+            threads, bad_ids, defer_errors, FileOptions(mmap, disk_reader, read_timeout)
+        )
         runtime = ranks.runtime(runtime_options, timeout)
         survey.ties.loosen_untied(config)
         source: Weights | str = Weights({}, "the state_dict")

@@ -108,6 +108,8 @@ class SharedEngine:
     def __reduce__(self) -> tuple[Callable[..., "SharedEngine"], tuple[object, ...]]:
         if self.is_spread:
             raise WrongTypeError("a model that is spread over processes cannot be pickled; shard it in each process")
+        if self.live.stats().disk_reader:
+            raise WrongTypeError("a model with rows on disk cannot be pickled; shard it from its checkpoint again")
         self.versions.pin(owner := object())
         try:
             stored = resident_rows(self.live).items()
@@ -128,7 +130,9 @@ def unpickle(
 
 
 def _load(config: Config, plan: str, weights: Weights, options: str) -> _native.Engine:
-    return interruptibly(_native.Engine.from_weights, to_json(config), plan, weights, _native.Runtime(options, None))
+    """Weights from a pickle or a state_dict have no file to map."""
+    runtime = _native.Runtime(to_json(json.loads(options) | {"mmap": False}), None)
+    return interruptibly(_native.Engine.from_weights, to_json(config), plan, weights, runtime)
 
 
 def _wait_for_gpu() -> None:

@@ -152,6 +152,11 @@ class Weights:
         live = ((name, rows.as_host_floats()) for name, rows in self.tensors.items() if isinstance(rows, LiveRows))
         return {name: capsule for name, capsule in live if capsule is not None}
 
+    def place_in_file(self, name: str) -> tuple[_native.SafetensorsFile, str] | None:
+        """The safetensors file that has the tensor, and its name there."""
+        place: tuple[_native.SafetensorsFile, str] | None = getattr(self.tensors[name], "place", None)
+        return place
+
     def read_bytes(self, name: str, begin: int, count: int) -> object:
         rows = self.tensors[name].read(begin, count).resolve_conj().resolve_neg()
         rows = (rows.view(torch.uint8) if rows.dtype.itemsize == 1 else rows).cpu().contiguous()
