@@ -157,7 +157,7 @@ def through_the_command(table: Table, command: Shardwright) -> None:
     spill = ["--spill", "disk", "--memory", str(table.budget_bytes)]
     runs: dict[str, list[str | Path]] = {
         "bench": [*spill, "--threads", "1", "--warmup", "3000", "--iterations", "150", "--json"],
-        "verify": spill,
+        "verify": [*spill],
         "quantize": ["-o", table.path.with_name("copy")],
     }
     for name, flags in runs.items():

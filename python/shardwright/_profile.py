@@ -92,7 +92,7 @@ def apply_profile(config: Config, measured: Profile) -> None:
 
 def _apply_skew(table: Config, sizes: Sequence[int], measured: Profile) -> None:
     """Each feature counts as much as it has ids. A few ids say nothing of their skew, and leave the config's."""
-    rows = table.get("num_embeddings_post_pruning", table["num_embeddings"])
+    rows = table.get("num_embeddings_post_pruning") or table["num_embeddings"]
     weighted = [
         (_native.fit_zipf_exponent(growth, rows), factor * bags)
         for feature, factor, bags in zip(table["feature_names"], table["pooling_factors"], sizes, strict=True)
