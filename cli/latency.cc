@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include <fmt/format.h>
@@ -31,8 +32,8 @@ Latency time_forward(const ShardedModel& model, std::span<const Batch> batches,
         {on_host ? measure_batch(batch).samples : batch.lengths->rows() / std::ssize(batch.keys),
          batch.values.rows()});
   }
-  return time_calls([&](size_t batch) { model.forward(batches[batch]); }, sizes, options, ranks,
-                    model.topology().serving);
+  return time_calls([&](size_t batch) { model.forward(batches[batch]); }, sizes, std::move(options),
+                    ranks, model.topology().serving);
 }
 
 Latency time_calls(const std::function<void(size_t)>& call, std::span<const CallSize> sizes,

@@ -120,6 +120,16 @@ SHARDWRIGHT_BODY void store_as(std::byte* address, const T& value) {
   store(reinterpret_cast<T*>(address), value);
 }
 
+// To read and write. It gives no hint of the address space, on which nvcc 13.0 fails for some
+// pointers that were themselves read from memory.
+template <typename T>
+SHARDWRIGHT_BODY T& in_any_memory(T* address) {
+#ifndef __CUDA_ARCH__
+  check_emulated_access(address, alignof(T));
+#endif
+  return *address;
+}
+
 // To memory of Gpu::allocate_mapped(). A plain store, since PCIe need not carry atomic ones.
 SHARDWRIGHT_BODY void store_on_host(uint32_t* address, uint32_t value) {
 #ifndef __CUDA_ARCH__

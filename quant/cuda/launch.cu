@@ -28,11 +28,17 @@ struct GpuBlock {
   }
 };
 
-// How many blocks must fit a multiprocessor's 65,536 registers. The general lookup needs 128 a
-// thread, and every other kernel is held to 64.
+// The most registers that a thread may take. The general lookup needs more than the others.
 template <typename Args>
-constexpr int kResidentBlocks =
-    65'536 / (std::is_base_of_v<LookupKernel, Args> ? 128 : 64) / threads_of<Args>();
+constexpr int kRegisters = 64;
+template <>
+constexpr int kRegisters<LookupKernel> = 128;
+template <>
+constexpr int kRegisters<CachedLookupKernel> = 168;
+
+// How many blocks must fit a multiprocessor's 65,536 registers.
+template <typename Args>
+constexpr int kResidentBlocks = 65'536 / kRegisters<Args> / threads_of<Args>();
 
 template <typename Args>
 __global__ void __launch_bounds__(threads_of<Args>(), kResidentBlocks<Args>)

@@ -55,8 +55,8 @@ class CacheReader {
     }
     ++hits_;
     if (keeps_records_) {
-      const uint8_t hits = in_global_memory(set->hits + way);
-      if (hits < CacheSet::kMostHits) store<uint8_t>(set->hits + way, hits + 1);
+      uint8_t& shared = in_any_memory(set->hits + way);
+      if (const uint8_t hits = shared; hits < CacheSet::kMostHits) shared = hits + 1;
     }
     return cache_.slots + cache_.addressing.slot_of(place.set, way) * shard_.stride_bytes;
   }
@@ -96,7 +96,7 @@ SHARDWRIGHT_BODY void run_block(const FillCacheKernel& kernel, Block& block) {
     store(entry, int64_t{0});
 
     const CacheAddressing::Place place = cache.addressing.place_of(row);
-    CacheSet set = in_global_memory(cache.sets + place.set);
+    CacheSet& set = in_any_memory(cache.sets + place.set);
     const bool recurred = set.note_miss(place.tag, cache.addressing.tag_bits(shard.rows));
     const int way = set.choose_way(cache.addressing.ways_of(place.set, cache.slot_count), recurred);
     if (way >= 0 && (recurred || set.tags[way] == CacheSet::kEmpty)) {
@@ -104,7 +104,6 @@ SHARDWRIGHT_BODY void run_block(const FillCacheKernel& kernel, Block& block) {
       set.tags[way] = place.tag;
       copy_to_slot(shard, row, place.set, way);
     }
-    store(cache.sets + place.set, set);
   });
 }
 

@@ -70,10 +70,10 @@ TEST_F(HostSpill, TheCacheLearnsThePopularRows) {
 TEST_F(HostSpill, CallsOnSeveralStreamsNeverReadASlotThatIsBeingFilled) {
   const auto [sharded, plan] = shard({.defer_errors = true});
   const std::shared_ptr<cuda::Stream> other = stream->gpu().new_stream();
-  std::vector<Outputs> outputs;
+  std::vector<Outputs> outputs(60);
   const auto handle_of = [&](uint64_t seed) { return (seed % 2 == 0 ? stream : other)->handle(); };
   for (uint64_t seed = 0; seed < 60; ++seed)
-    outputs.push_back(sharded.forward(make_random_batch(model, {seed}), {handle_of(seed)}));
+    outputs[seed] = sharded.forward(make_random_batch(model, {seed}), {handle_of(seed)});
   for (uint64_t seed = 60; seed-- > 0;) {
     expect_unsharded_on_gpu(model, weights, make_random_batch(model, {seed}), plan, outputs[seed],
                             handle_of(seed));
