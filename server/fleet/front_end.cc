@@ -149,6 +149,16 @@ bool FrontEnd::is_rejected(int64_t number) const {
          });
 }
 
+std::vector<int64_t> FrontEnd::versions_to_pass_over(int64_t serving) const {
+  std::vector<int64_t> rejected;
+  for (const int64_t number : repository_.listed()) {
+    if (number == serving) break;
+    if (!is_rejected(number)) return rejected;
+    rejected.push_back(number);
+  }
+  return {};
+}
+
 void FrontEnd::ask_for_common_state(const HeldVersion& newest, const Survey& ranks) {
   HeldState wanted{.number = newest.version->number(), .updates = kUnlimited};
   for (const auto& [rank, states] : ranks)
@@ -208,7 +218,9 @@ void FrontEnd::route() {
     was_serving_ = Clock::now();
     repository_.keep(*version);
     if (version->shards() != nullptr) own_.keep(next->state);
-    pool_.set_wanted(next->state);
+    const std::vector<int64_t> passed_over = versions_to_pass_over(next->state.number);
+    repository_.pass_over(passed_over);
+    pool_.set_wanted(next->state, passed_over);
     if (!target_ || target_->state.state != next->state.state) {
       log_info("serving", {{"version", next->state.number}, {"updates", next->state.updates}});
     }

@@ -46,6 +46,8 @@ class FrontEnd final : public Backend {
   bool warm_up(ModelVersion& version, uint64_t state);
   // By this process, or by every live replica of some rank.
   bool is_rejected(int64_t number) const;
+  // The rejected versions above the highest sound one, unless that is being served already.
+  std::vector<int64_t> versions_to_pass_over(int64_t serving) const;
   void ask_for_common_state(const HeldVersion& newest, const Survey& ranks);
   // Also says whether some rank has no replica at all.
   std::pair<std::string, bool> explain_outage(const ModelVersion& newest,

@@ -63,9 +63,10 @@ std::shared_ptr<const Replicas> ReplicaPool::replicas(int rank) const {
   return ranks_.at(rank).replicas;
 }
 
-void ReplicaPool::set_wanted(std::optional<HeldState> wanted) {
+void ReplicaPool::set_wanted(std::optional<HeldState> wanted, std::vector<int64_t> passed_over) {
   const std::lock_guard lock(mutex_);
   wanted_ = wanted;
+  passed_over_ = std::move(passed_over);
 }
 
 void ReplicaPool::prepare(grpc::ClientContext& context, Clock::time_point deadline) const {
@@ -133,6 +134,7 @@ void ReplicaPool::check(const std::stop_token& stop) {
       request.set_version(wanted_->number);
       request.set_state(wanted_->state);
       request.set_updates(wanted_->updates);
+      request.mutable_passed_over()->Assign(passed_over_.begin(), passed_over_.end());
     }
     for (const auto& [rank, endpoints] : options_.shards) {
       const std::shared_ptr<const Replicas> all = replicas(rank);

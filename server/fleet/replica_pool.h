@@ -34,8 +34,8 @@ class ReplicaPool {
   std::shared_ptr<const Replicas> replicas(int rank) const;
   Hedging& hedging(int rank) { return ranks_.at(rank).hedging; }
 
-  // What the checks ask the replicas to keep, or to load.
-  void set_wanted(std::optional<HeldState> wanted);
+  // What the checks ask the replicas to keep or to load, and which versions to pass over.
+  void set_wanted(std::optional<HeldState> wanted, std::vector<int64_t> passed_over = {});
 
   // For a call to a replica.
   void prepare(grpc::ClientContext& context, Clock::time_point deadline) const;
@@ -66,6 +66,7 @@ class ReplicaPool {
   mutable std::mutex mutex_;
   std::map<int, Rank> ranks_;
   std::optional<HeldState> wanted_;
+  std::vector<int64_t> passed_over_;
 
   Periodic resolver_;
   std::jthread checker_;

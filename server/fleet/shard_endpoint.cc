@@ -44,6 +44,8 @@ std::string ShardEndpoint::check(std::string_view request, bool is_draining) con
     keep({.number = wanted.version(),
           .state = wanted.state(),
           .updates = std::max<int64_t>(wanted.updates(), 0)});
+  repository_.pass_over(
+      {wanted.passed_over().data(), static_cast<size_t>(wanted.passed_over_size())});
   shards::v1::CheckResponse response;
   response.set_rank(options_.rank.value());
   response.set_is_draining(is_draining);

@@ -80,6 +80,7 @@ void Repository::scan() {
   lock.lock();
   listed_.swap(listed);
   std::erase_if(failures_, [&](const auto& entry) { return files_of(entry.first) == nullptr; });
+  std::erase_if(passed_over_, [&](const auto& entry) { return entry.second < scanned_ - kLease; });
   lock.unlock();
 
   drop_discarded();
@@ -90,7 +91,7 @@ void Repository::scan() {
   }
   const Slot* newest = nullptr;
   for (auto files = listed_.begin(); files != listed_.end() && newest == nullptr; ++files) {
-    newest = find_or_load(*files, nullptr);
+    if (!is_passed_over(files->number)) newest = find_or_load(*files, nullptr);
   }
   if (newest == nullptr) return;
   put_first(*newest);
@@ -101,6 +102,12 @@ void Repository::scan() {
 const VersionFiles* Repository::files_of(int64_t number) const {
   const auto found = std::ranges::find(listed_, number, &VersionFiles::number);
   return found == listed_.end() ? nullptr : &*found;
+}
+
+bool Repository::is_passed_over(int64_t number) const {
+  const std::lock_guard lock(mutex_);
+  // The process that rejects it must still notice a repair.
+  return passed_over_.contains(number) && !failures_.contains(number);
 }
 
 void Repository::drop_discarded() {
@@ -347,6 +354,13 @@ void Repository::want(int64_t number, int64_t updates) {
   const auto slot =
       std::ranges::find_if(slots_, [&](const Slot& each) { return each.files.number == number; });
   if (slot != slots_.end()) slot->used = Clock::now();
+}
+
+void Repository::pass_over(std::span<const int64_t> numbers) {
+  const std::lock_guard lock(mutex_);
+  for (const int64_t number : numbers) {
+    if (files_of(number) != nullptr) passed_over_[number] = Clock::now();
+  }
 }
 
 void Repository::discard(const ModelVersion& version, const Error& error) {

@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -49,6 +50,8 @@ class Repository {
   void keep(const ModelVersion& version);
   // Asks for a version or an update that is missing here.
   void want(int64_t number, int64_t updates);
+  // Prefers lower versions to these, for the time of a lease, since another process rejects them.
+  void pass_over(std::span<const int64_t> numbers);
   // Treats a version as one that did not load.
   void discard(const ModelVersion& version, const Error& error);
 
@@ -76,6 +79,7 @@ class Repository {
   void tick();
   void scan();
   const VersionFiles* files_of(int64_t number) const;
+  bool is_passed_over(int64_t number) const;
   void drop_discarded();
   void put_first(const Slot& slot);
   void load_wanted(const Wanted& wanted);
@@ -107,6 +111,7 @@ class Repository {
   std::map<int64_t, Failure> failures_;
   std::vector<VersionFiles> listed_;
   std::optional<Wanted> wanted_;
+  std::map<int64_t, Clock::time_point> passed_over_;  // When a front end last said so.
 
   Periodic watcher_;
 };

@@ -130,6 +130,20 @@ def test_a_fleet_finds_the_highest_version_that_no_rank_rejects_and_follows_its_
     wait_for(lambda: served_state(front) == (1, 1))
 
 
+def test_a_version_that_one_rank_rejects_does_not_hide_the_one_below(fleet, command, folder):
+    front, ranks = fleet(replicas=1)
+    write_version_that_one_rank_rejects(command, folder, 3, "seen")
+    wait_for(lambda: "event=version_rejected" in ranks[1][0].log())
+    wait_for(lambda: "event=version_loaded version=3" in front.log())
+    write_version(command, folder, 2)
+    wait_for(lambda: served_state(front) == (2, 0))
+    wait_for(lambda: front.log().count("event=version_loaded version=3") == 2)
+    shutil.rmtree(folder / "2")
+    wait_for(lambda: served_state(front) == (1, 0))
+    write_checkpoint(command, folder / "3/model.safetensors", 3)
+    wait_for(lambda: served_state(front) == (3, 0))
+
+
 def test_a_rank_goes_back_to_an_update_that_it_has_forgotten(serve, folder, plan, tmp_path):
     write_update(folder, 1, 1)
     behind = shutil.copytree(folder, tmp_path / "behind/ranker")
