@@ -8,15 +8,15 @@ Planning and profiling need no PyTorch. It is imported, with TorchRec, by the fi
 import importlib
 from typing import TYPE_CHECKING
 
-from shardwright._config import Config
-from shardwright._describe import describe
 from shardwright._errors import Error, InvalidInputError, NoPlanError, UnavailableError
-from shardwright._plan import Plan
-from shardwright._planning import check_plan, plan
-from shardwright._profile import Profile, profile
-from shardwright._shards import Shard, TableSharding
 
 if TYPE_CHECKING:
+    from shardwright._config import Config
+    from shardwright._describe import describe
+    from shardwright._plan import Plan
+    from shardwright._planning import check_plan, plan
+    from shardwright._profile import Profile, profile
+    from shardwright._shards import Shard, TableSharding
     from shardwright._torch.batches import save_batch
     from shardwright._torch.conversion import convert
     from shardwright._torch.dense_layers import load_dense_layers
@@ -71,32 +71,42 @@ __all__ = [
     "update_rows",
 ]
 
-_TORCH_MODULES = {
-    "Change": "serving",
-    "PackagedModel": "packaged_model",
-    "ShardedEmbedding": "plain_modules",
-    "ShardedEmbeddingBag": "plain_modules",
-    "ShardedEmbeddingBagCollection": "modules",
-    "ShardedEmbeddingCollection": "modules",
-    "Stats": "serving",
-    "TableStats": "serving",
-    "WrittenTable": "weights",
-    "apply_update": "updates",
-    "check_deferred": "serving",
-    "convert": "conversion",
-    "export": "exporting",
-    "load": "packaged_model",
-    "load_dense_layers": "dense_layers",
-    "package": "packaging",
-    "pin": "serving",
-    "quantize_inference_model": "sharding",
-    "reload": "serving",
-    "save_batch": "batches",
-    "save_update": "updates",
-    "shard_quant_model": "sharding",
-    "stats": "serving",
-    "stop": "sharding",
-    "update_rows": "updates",
+# Each is imported when it is first used, so that the command starts without any.
+_MODULES = {
+    "Change": "_torch.serving",
+    "Config": "_config",
+    "PackagedModel": "_torch.packaged_model",
+    "Plan": "_plan",
+    "Profile": "_profile",
+    "Shard": "_shards",
+    "ShardedEmbedding": "_torch.plain_modules",
+    "ShardedEmbeddingBag": "_torch.plain_modules",
+    "ShardedEmbeddingBagCollection": "_torch.modules",
+    "ShardedEmbeddingCollection": "_torch.modules",
+    "Stats": "_torch.serving",
+    "TableSharding": "_shards",
+    "TableStats": "_torch.serving",
+    "WrittenTable": "_torch.weights",
+    "apply_update": "_torch.updates",
+    "check_deferred": "_torch.serving",
+    "check_plan": "_planning",
+    "convert": "_torch.conversion",
+    "describe": "_describe",
+    "export": "_torch.exporting",
+    "load": "_torch.packaged_model",
+    "load_dense_layers": "_torch.dense_layers",
+    "package": "_torch.packaging",
+    "pin": "_torch.serving",
+    "plan": "_planning",
+    "profile": "_profile",
+    "quantize_inference_model": "_torch.sharding",
+    "reload": "_torch.serving",
+    "save_batch": "_torch.batches",
+    "save_update": "_torch.updates",
+    "shard_quant_model": "_torch.sharding",
+    "stats": "_torch.serving",
+    "stop": "_torch.sharding",
+    "update_rows": "_torch.updates",
 }
 
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
@@ -104,13 +114,13 @@ if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
     def __getattr__(name: str) -> object:
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version(__name__)
-        if name not in _TORCH_MODULES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         try:
-            if _TORCH_MODULES[name] in ("sharding", "packaged_model"):
+            if _MODULES[name] in ("_torch.sharding", "_torch.packaged_model"):
                 # A signal handler may change the model, and must not find those functions half imported.
                 importlib.import_module(f"{__name__}._torch.updates")
-            return getattr(importlib.import_module(f"{__name__}._torch.{_TORCH_MODULES[name]}"), name)
+            return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
         except ModuleNotFoundError as error:
             message = f"shardwright.{name} needs {error.name}, which is not installed"
             raise ModuleNotFoundError(message, name=error.name) from error
