@@ -19,9 +19,10 @@ namespace {
 // Loading verifies the tables, unless they are mapped.
 void verify_other_tensors(const Workload& workload, const GiveUpCheck& check) {
   std::unordered_set<std::string> of_tables;
-  for (const TableReader& reader : open_tables(workload.model, *workload.file)) {
-    if (workload.options.runtime.files.mmap) break;
-    of_tables.insert(reader.tensor_names().begin(), reader.tensor_names().end());
+  if (!workload.options.runtime.files.mmap) {
+    for (const TableReader& reader : open_tables(workload.model, *workload.file)) {
+      of_tables.insert(reader.tensor_names().begin(), reader.tensor_names().end());
+    }
   }
   for (const TensorSpec& tensor : workload.file->tensors()) {
     check();

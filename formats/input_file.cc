@@ -87,12 +87,12 @@ void InputFile::read_at(int64_t offset, std::span<std::byte> out) const {
 void InputFile::check_status(const FileDescriptor& descriptor, bool has_ended_early) const {
   const struct stat status = status_of(descriptor, path_);
   if (has_ended_early || status.st_size < size_bytes_) {
-    refuse("{} was truncated while being read: it had {} bytes, and now has {}",
-           in_quotes(path_.native()), size_bytes_, status.st_size);
+    refuse("{} was truncated while being read: it had {} bytes, and now has {}", origin(),
+           size_bytes_, status.st_size);
   }
   if (status.st_size != size_bytes_ || time_modified(status) != modified_) {
     refuse("{} was changed while being read; replace a file that is in use by renaming over it",
-           in_quotes(path_.native()));
+           origin());
   }
 }
 

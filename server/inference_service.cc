@@ -193,8 +193,8 @@ void InferenceService::run_together(std::span<Request* const> requests, const Mo
 }
 
 void InferenceService::respond(Request& request) {
-  const Clock::time_point start = Clock::now();
   if (request.failure) return request.refuse(*request.failure);
+  const Clock::time_point start = Clock::now();
   try {
     if (start > request.deadline) reject(Code::kLate, "the request's deadline passed while it ran");
     request.exchange->memory.resize(request.exchange->encode(request.decoded, request.response));

@@ -30,11 +30,11 @@ std::string describe_score(const PlanBreakdown& plan);
 // Sentences: what sets the score, and why.
 std::string describe_bottleneck(const PlanBreakdown& plan);
 
-// A sentence on the fullest rank, which says so if memory is unlimited.
 // These two are empty if no shard spills.
 std::string describe_cache(const TableBreakdown& table);
 std::string describe_spill(const PlanBreakdown& plan);
 
+// A sentence on the fullest rank, which says so if memory is unlimited.
 std::string describe_memory(const PlanBreakdown& plan);
 
 }  // namespace shardwright
