@@ -40,6 +40,7 @@ sw_library(
         "//planner/report:internal",
         "//quant/cpu",
         "//quant/cuda",
+        "//server/capacity",
         "//server/model:version_files",
         "//server/runtime:options",
         "//sharding",
@@ -80,6 +81,7 @@ sw_library(
     deps = [
         ":commands",
         "//server",
+        "//server/runtime",
     ],
     alwayslink = True,
 )

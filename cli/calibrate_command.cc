@@ -159,9 +159,8 @@ class CalibrateCommand final : public GroupCommand {
     std::string messages = "not measured";
     if (!messages_.empty()) {
       const Topology& group = messages_.front().probe.topology;
-      messages =
-          fmt::format("between {} processes on {}, {}", group.world_size,
-                      counted(group.host_of(group.world_size - 1) + 1, "host"), fitted(messages_));
+      messages = fmt::format("between {} processes on {}, {}", group.world_size,
+                             counted(group.host_count(), "host"), fitted(messages_));
     }
     const std::string where = on_cpu() ? fmt::format("one thread with {}", active_instruction_set())
                                        : "one " + cuda::open_gpu(first_gpu()).name();

@@ -17,8 +17,8 @@ class CheckCommand final : public Command {
   }
 
   int run() override {
-    const Config config = shared_.read_config();
     const ShardingPlan plan = read_plan(plan_path_);
+    const Config config = shared_.read_config(plan);
     const Topology topology = topology_for_plan(config.topology, plan);
     const PlanReview review = review_plan(config.model, topology, plan, shared_.planner);
     if (shared_.json) print_json(review, topology);

@@ -55,6 +55,7 @@ std::string format_json(const PlanBreakdown& plan, const PlanDiff* diff) {
   JsonWriter json;
   json.begin_object().field("version", kFormatVersion).field("cost_model", plan.cost_model);
   json.field("world_size", plan.topology.world_size).field("score_ms", plan.score_ms);
+  if (plan.predicted_ms > 0) json.field("predicted_ms", plan.predicted_ms);
   json.field("slowest_rank", plan.slowest_rank()).field("bottleneck", describe_bottleneck(plan));
   write_ranks(plan, json);
   json.key("tables").begin_array();
@@ -86,8 +87,9 @@ class ExplainCommand final : public Command {
 
   int run() override {
     if (html_path_) shared_.protect_inputs(*html_path_, {plan_path_, against_path_});
-    const Config config = shared_.read_config();
-    const PlanBreakdown plan = plan_path_ ? examine(config, read_plan(*plan_path_), *plan_path_)
+    const ShardingPlan supplied = plan_path_ ? read_plan(*plan_path_) : ShardingPlan{};
+    const Config config = shared_.read_config(supplied);
+    const PlanBreakdown plan = plan_path_ ? examine(config, supplied, *plan_path_)
                                           : examine(config, plan_automatically(config), "the plan");
     std::optional<PlanDiff> changes;
     if (against_path_) changes = diff_plans(examine_earlier(config, plan.topology), plan);

@@ -1,5 +1,7 @@
 #include "shardwright/cli/manifests.h"
 
+#include <algorithm>
+#include <cmath>
 #include <regex>
 
 #include <fmt/format.h>
@@ -8,7 +10,7 @@
 #include "shardwright/core/digest.h"
 #include "shardwright/core/error.h"
 #include "shardwright/core/text.h"
-#include "shardwright/server/runtime/options.h"
+#include "shardwright/server/runtime/memory_needs.h"
 
 namespace shardwright::cli {
 namespace {
@@ -16,9 +18,6 @@ namespace {
 using fmt::literals::operator""_a;
 
 constexpr int64_t kMebibyte = 1 << 20;
-// What a process takes beside its shards and buffers. docs/server.md has the measurements.
-constexpr int64_t kProcessBytes = 256 * kMebibyte;
-constexpr int64_t kLibTorchBytes = 512 * kMebibyte;
 constexpr int64_t kMaxConfigMapBytes = kMebibyte;
 constexpr int kDrainSeconds = 10;  // For Services and front ends to learn that a pod is going.
 
@@ -83,7 +82,7 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
           resources:
-            requests: {{cpu: "{cpus}", memory: {memory}Mi}}
+            requests: {{cpu: "{requested_cpus:g}", memory: {memory}Mi}}
             limits: {{cpu: "{cpus}"{gpu}}}
           securityContext:
             allowPrivilegeEscalation: false
@@ -169,19 +168,27 @@ class Writer {
   }
 
   std::string shard_servers(const Fleet::Rank& rank) const {
-    const int64_t bytes = 2 * server::kMaxHistoryBytes + (fleet_.has_gpus ? 0 : rank.bytes);
+    const int64_t bytes = server::kUpdateBytes + (fleet_.has_gpus ? 0 : rank.bytes);
     return format({service_of(rank),
                    fmt::format("rank-{}", rank.number),
                    fleet_.replicas,
                    bytes,
                    {fmt::format("--rank={}", rank.number)},
                    fleet_.has_gpus,
-                   true});
+                   true,
+                   1 - fleet_.front_end_share.value_or(0)});
+  }
+
+  std::string whole_servers() const {
+    const int64_t bytes = server::dense_layer_bytes(fleet_.dense_bytes) +
+                          (fleet_.has_gpus ? 0 : fleet_.ranks.front().bytes);
+    return format({fleet_.name, "server", fleet_.replicas, bytes, {}, fleet_.has_gpus});
   }
 
   std::string front_ends() const {
     Component front{fleet_.name, "front-end", fleet_.front_ends,
-                    fleet_.dense_bytes > 0 ? kLibTorchBytes + 4 * fleet_.dense_bytes : 0};
+                    server::dense_layer_bytes(fleet_.dense_bytes)};
+    front.cpu_share = fleet_.front_end_share.value_or(1);
     if (fleet_.tls_secret) front.args.emplace_back("--shard-ca=/tls/ca.crt");
     for (const Fleet::Rank& rank : fleet_.ranks) {
       front.args.push_back(
@@ -199,6 +206,7 @@ class Writer {
     std::vector<std::string> args;
     bool has_gpu = false;
     bool is_headless = false;  // So that its name resolves to every replica.
+    double cpu_share = 1;
   };
 
   std::string service_of(const Fleet::Rank& rank) const {
@@ -219,7 +227,8 @@ class Writer {
             "\n            - " + yaml_string(std::regex_replace(arg, std::regex(R"(\$)"), "$$$$"));
     }
     const server::Limits limits;
-    const int64_t bytes = saturating_add(component.bytes, kProcessBytes + 2 * fleet_.buffer_bytes);
+    const int64_t bytes =
+        saturating_add(component.bytes, server::process_bytes(fleet_.buffer_bytes));
     return fmt::format(
         kComponent, "name"_a = component.name,
         "labels"_a =
@@ -231,6 +240,8 @@ class Writer {
         "image"_a = yaml_string(fleet_.image), "args"_a = args,
         "http_port"_a = server::kDefaultHttpPort, "grpc_port"_a = server::kDefaultGrpcPort,
         "scheme"_a = fleet_.tls_secret ? "HTTPS" : "HTTP", "cpus"_a = fleet_.cpus,
+        "requested_cpus"_a =
+            std::max(std::floor(100 * fleet_.cpus * component.cpu_share + 1e-6), 1.0) / 100,
         "memory"_a = ceil_div(bytes, kMebibyte),
         "gpu"_a = component.has_gpu ? R"(, nvidia.com/gpu: "1")" : "", "mounts"_a = mounts_,
         "volumes"_a = volumes_, "headless"_a = component.is_headless ? "\n  clusterIP: None" : "");
@@ -253,6 +264,7 @@ std::string format_manifests(const Fleet& fleet) {
   }
   const Writer writer(fleet);
   std::string yaml = writer.config_map();
+  if (fleet.front_ends == 0) return yaml + writer.whole_servers();
   for (const Fleet::Rank& rank : fleet.ranks) yaml += writer.shard_servers(rank);
   return yaml + writer.front_ends();
 }

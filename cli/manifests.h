@@ -27,8 +27,10 @@ struct Fleet {
   int64_t dense_bytes = 0;
   int64_t buffer_bytes = 0;
   int replicas = 2;
-  int front_ends = 2;
+  int front_ends = 2;  // 0: there is one rank, whose replicas clients call.
   int cpus = 2;
+  // If set, a front end and a shard server together request `cpus`, of which this is the first's.
+  std::optional<double> front_end_share;
 
   std::optional<std::string> token_secret;
   std::optional<std::string> tls_secret;

@@ -5,6 +5,7 @@
 #include "shardwright/cli/manifests.h"
 #include "shardwright/cli/serve_flags.h"
 #include "shardwright/cli/shared_flags.h"
+#include "shardwright/core/limits.h"
 #include "shardwright/core/plan_check.h"
 #include "shardwright/formats/output_file.h"
 #include "shardwright/formats/package_json.h"
@@ -34,9 +35,12 @@ class ManifestsCommand final : public Command {
     flags.add_text(
         {"--volume-path", "PATH", "The model's place in that volume. Default: PATH's last part"},
         fleet_.path);
-    flags.add_whole({"--replicas", "N", "Of each rank. Default: 2"}, fleet_.replicas, 1, 10'000);
-    flags.add_whole({"--front-ends", "N", "Default: 2"}, fleet_.front_ends, 1, 10'000);
-    flags.add_whole({"--cores", "N", "For each pod. Default: 2"}, fleet_.cpus, 1, 4096);
+    flags.add_whole({"--replicas", "N", "Of each rank. Default: as `capacity` found, or 2"},
+                    replicas_, 1, kMaxReplicas);
+    flags.add_whole({"--front-ends", "N", "Default: as `capacity` found, or 2"}, front_ends_, 1,
+                    kMaxReplicas);
+    flags.add_whole({"--cores", "N", "For each pod. Default: as `capacity` found, or 2"}, cores_, 1,
+                    kMaxCores);
     flags.add({"--buffer-memory", "SIZE", "As for `serve`"},
               [this](const std::string& text) { fleet_.buffer_bytes = parse_size(text); });
     flags.add_text({"--token-secret", "NAME", "A Secret with the key `token`. Default: NAME-token"},
@@ -68,10 +72,12 @@ class ManifestsCommand final : public Command {
       plan_path_ = *newest.plan;
     }
     if (output_path_) shared_.protect_inputs(*output_path_, {plan_path_});
-    const Config config = shared_.read_config();
+    std::optional<ShardingPlan> supplied;
+    if (plan_path_) supplied = read_plan(*plan_path_);
+    const Config config = shared_.read_config(as_needs(supplied.value_or(ShardingPlan{})));
     if (newest.package)
       fleet_.dense_bytes = static_cast<int64_t>(fs::file_size(*newest.package / kPackageDenseFile));
-    place(config);
+    place(config, supplied);
 
     const std::string yaml = format_manifests(fleet_);
     output_path_ ? write_text_file(*output_path_, yaml) : print_result(yaml);
@@ -79,16 +85,38 @@ class ManifestsCommand final : public Command {
   }
 
  private:
-  void place(const Config& config) {
-    ShardOptions options{config.topology, {}, shared_.planner};
-    if (plan_path_) options.sharding_plan = read_plan(*plan_path_);
-    const ShardingPlan plan = choose_rollout_plan(config.model, options);
+  // A plan's memory is what one version of it needs, and no cap on what a pod may request.
+  static ShardingPlan as_needs(const ShardingPlan& plan) {
+    ShardingPlan needs{.topology = plan.topology, .batch_size = plan.batch_size};
+    if (!needs.topology) return needs;
+    needs.topology->memory_bytes.clear();
+    needs.topology->host_memory_bytes.reset();
+    return needs;
+  }
+
+  void count_pods(const ShardingPlan& plan) {
+    if (const std::optional<FleetSize>& size = plan.fleet) {
+      fleet_.replicas = size->replicas;
+      if (size->front_ends > 0 || plan.world_size == 1) fleet_.front_ends = size->front_ends;
+      fleet_.cpus = size->cores;
+      if (size->front_ends > 0 && !cores_) fleet_.front_end_share = size->front_end_share;
+      fleet_.model_flags.push_back(fmt::format("--threads={}", size->threads));
+    }
+    fleet_.replicas = replicas_.value_or(fleet_.replicas);
+    fleet_.front_ends = front_ends_.value_or(fleet_.front_ends);
+    fleet_.cpus = cores_.value_or(fleet_.cpus);
+  }
+
+  void place(const Config& config, const std::optional<ShardingPlan>& supplied) {
+    const ShardingPlan plan =
+        choose_rollout_plan(config.model, {config.topology, supplied, shared_.planner});
     const Topology topology = topology_for_plan(config.topology, plan);
     fleet_.plan = format_plan(plan, topology);
     fleet_.has_gpus = topology.compute_device == DeviceType::kCuda;
     fleet_.model_flags = {fmt::format("--device={}", topology.compute_device),
                           fmt::format("--output-dtype={}", topology.output_dtype),
                           fmt::format("--bad-ids={}", shared_.runtime.bad_ids)};
+    count_pods(plan);
     if (shared_.runtime.files.mmap) fleet_.model_flags.emplace_back("--mmap");
     if (const DiskReader reader = shared_.runtime.files.disk_reader;
         reader != FileOptions().disk_reader)
@@ -119,6 +147,9 @@ class ManifestsCommand final : public Command {
   Fleet fleet_{.volume_claim = "models", .buffer_bytes = server::Limits().buffer_bytes};
   std::optional<std::string> plan_path_;
   std::optional<std::string> output_path_;
+  std::optional<int> replicas_;
+  std::optional<int> front_ends_;
+  std::optional<int> cores_;
   bool is_insecure_ = false;
 };
 

@@ -36,6 +36,8 @@ class PlanCommand final : public Command {
   void declare(FlagSet& flags) override {
     flags.add_text({"-o,--output", "FILE", "Where the plan goes. Default: standard output"},
                    output_);
+    flags.add({"--from", "PLAN", "The plan in use: move as few of its bytes as possible"},
+              [this](const std::string& path) { shared_.planner.previous = read_plan(path); });
     flags.add_switch("--min-world-size", min_world_size_, "Plan on as few ranks as possible");
     shared_.declare(flags);
   }
@@ -44,7 +46,7 @@ class PlanCommand final : public Command {
     if (min_world_size_ && shared_.world_size) {
       refuse("--min-world-size chooses the world size, so it cannot go with --world-size");
     }
-    const Config config = shared_.read_config();
+    const Config config = shared_.read_config(shared_.planner.previous.value_or(ShardingPlan{}));
     std::optional<OutputFile> file;
     if (output_) {
       shared_.protect_inputs(*output_);
@@ -73,6 +75,10 @@ class PlanCommand final : public Command {
     return {topology, 1, plan_model(config.model, topology, shared_.planner)};
   }
 
+  std::optional<int> ranks_worth_using(const Model& model, const FewestRanks& planned) const {
+    return count_ranks_worth_using(model, planned.topology, shared_.planner, planned.result);
+  }
+
   std::string world_size_note(const FewestRanks& planned) const {
     if (!min_world_size_) return "";
     return fmt::format("\n  That is on {}. No larger world size that was tried gave a plan either.",
@@ -83,9 +89,11 @@ class PlanCommand final : public Command {
     const PlanResult& result = planned.result;
     const Placement placement =
         review_plan(model, planned.topology, *result.plan, shared_.planner).placement;
-    note("{}{}",
-         summarize_plan(break_down(model, planned.topology, placement, shared_.planner.cost_model)),
-         describe_certificate(result));
+    note(
+        "{}{}{}{}",
+        summarize_plan(break_down(model, planned.topology, placement, shared_.planner.cost_model)),
+        describe_certificate(result), describe_trade_off(result),
+        describe_ranks_worth_using(ranks_worth_using(model, planned), planned.topology.world_size));
     if (!min_world_size_) return;
     note("World size  {} is the fewest ranks that gave a plan; the proven minimum is {}.\n",
          planned.topology.world_size, planned.proven_minimum);
@@ -102,6 +110,13 @@ class PlanCommand final : public Command {
     if (result.plan) {
       const PlanEstimate& estimate = *result.plan->estimate;
       json.field("lower_bound_ms", estimate.lower_bound_ms).field("gap", certified_gap(estimate));
+      json.field("tolerance", shared_.planner.effective_tolerance());
+      json.field("best_score_ms", result.best_score_ms).field("score_lost", score_lost(result));
+      json.optional_field("ranks_worth_using", ranks_worth_using(model, planned));
+      if (const std::optional<Movement>& moved = result.movement) {
+        json.field("moved_bytes", moved->bytes).field("moved_tables", moved->tables);
+        json.field("kept_bytes", moved->kept_bytes);
+      }
       write_estimate(estimate, planned.topology, json);
     } else {
       write_diagnosis(model, result.diagnosis, json);

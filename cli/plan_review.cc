@@ -16,7 +16,9 @@ void print_warnings(std::span<const std::string> warnings) {
 }
 
 void write_estimate(const PlanEstimate& estimate, const Topology& topology, JsonWriter& json) {
-  json.field("score_ms", estimate.score_ms).key("ranks").begin_array();
+  json.field("score_ms", estimate.score_ms);
+  if (estimate.predicted_ms > 0) json.field("predicted_ms", estimate.predicted_ms);
+  json.key("ranks").begin_array();
   for (int rank = 0; rank < topology.world_size; ++rank) {
     const int64_t capacity = topology.capacity_bytes(rank);
     json.begin_object(JsonLayout::kOneLine).field("time_ms", estimate.ranks[rank].time_ms);

@@ -16,7 +16,8 @@ namespace shardwright::cli {
 
 void print_warnings(std::span<const std::string> warnings);
 
-// `score_ms` and `ranks`, into an object that is open. An unlimited capacity is null.
+// `score_ms`, `predicted_ms` and `ranks`, into an object that is open. An unlimited capacity is
+// null.
 void write_estimate(const PlanEstimate& estimate, const Topology& topology, JsonWriter& json);
 
 }  // namespace shardwright::cli

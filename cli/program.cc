@@ -65,6 +65,7 @@ int run(std::span<const char* const> arguments, const RankSupport& support,
   add("plan", make_plan_command(), "Find a sharding plan, and prove how good it is");
   add("check", make_check_command(), "Validate any plan, list every violation, and score it");
   add("explain", make_explain_command(), "Show where a plan's time and memory go, or what moved");
+  add("capacity", make_capacity_command(), "Find how many machines carry a load within a p99");
   add("quantize", make_quantize_command(), "Stream a float checkpoint to a quantized one");
   add("run", make_run_command(), "Shard the model and look a batch up");
   add("verify", make_verify_command(), "Shard the model and compare it with the unsharded one");

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "shardwright/cli/shared_flags.h"
+#include "shardwright/comm/rendezvous.h"
 #include "shardwright/comm/round.h"
 #include "shardwright/core/limits.h"
 
@@ -84,9 +84,7 @@ std::vector<std::vector<int64_t>> Ranks::gather(const std::vector<int64_t>& own)
 }
 
 std::optional<int> Ranks::ranks_on_host() const {
-  const char* variable = in_group() ? std::getenv("LOCAL_WORLD_SIZE") : nullptr;
-  if (variable == nullptr) return std::nullopt;
-  return static_cast<int>(std::clamp<long>(std::strtol(variable, nullptr, 10), 1, kMaxWorldSize));
+  return in_group() ? launcher_ranks_on_host(world_size()) : std::nullopt;
 }
 
 int Ranks::default_threads() const {

@@ -7,6 +7,7 @@
 #include "shardwright/cli/workload.h"
 #include "shardwright/formats/batch_file.h"
 #include "shardwright/formats/plan_json.h"
+#include "shardwright/server/runtime/log.h"
 #include "shardwright/server/server.h"
 
 namespace shardwright::cli {
@@ -33,6 +34,8 @@ class ServeCommand final : public Command {
     if (options_.name.empty()) options_.name = default_model_name(options_.path);
     for (const std::filesystem::path& path : options_.warmup_inputs) read_batch(path);
     if (plan_path_) plan_ = read_plan(*plan_path_);
+    if (plan_ && plan_->fleet && shared_.runtime.threads == 0)
+      shared_.runtime.threads = plan_->fleet->threads;
     shared_.runtime.executor = make_thread_pool(shared_.runtime.threads);
     server::serve(options_, std::bind_front(&ServeCommand::open, this),
                   std::bind_front(&ServeCommand::announce, this));
@@ -40,6 +43,14 @@ class ServeCommand final : public Command {
   }
 
  private:
+  // The plan runs anyway, but its score and any `capacity` behind it do not hold.
+  static void warn_of_needs(const std::optional<ShardingPlan>& plan, const Topology& topology) {
+    if (!plan || !plan->topology || plan->topology->compute_device == topology.compute_device)
+      return;
+    server::log_warning("plan_needs_other_device", {{"planned", plan->topology->compute_device},
+                                                    {"device", topology.compute_device}});
+  }
+
   server::OpenedTables open(const server::VersionFiles& files) const {
     if (!stored_config(SafetensorsFile(files.tables))) {
       refuse("{} holds no model config; write it with `export` or `quantize`",
@@ -50,6 +61,7 @@ class ServeCommand final : public Command {
     shared.package_path.reset();
     Workload workload = Workload::open(shared, inputs_);
     workload.options.sharding_plan = plan_;
+    warn_of_needs(files.plan ? read_plan(*files.plan) : plan_, workload.options.topology);
     return {std::move(workload.model), std::move(workload.options), std::move(workload.weights)};
   }
 

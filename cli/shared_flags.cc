@@ -80,13 +80,21 @@ void SharedFlags::declare(FlagSet& flags, const Flag& config) {
                   kMaxBatchSize);
 
   flags.section("PLANNING");
-  flags.add_enum<CostModelKind>({"--cost-model", "NAME", "inference (default) or torchrec"},
+  flags.add_enum<CostModelKind>({"--cost-model", "NAME", "inference (default), torchrec or fleet"},
                                 planner.cost_model);
   flags.add({"--effort", "X", "Search X times as long as by default"},
             [this](const std::string& text) {
               planner.effort = parse_number(text);
               check_planner_options(planner);
             });
+  flags.add(
+      {"--tolerance", "X", "The share of the score to give up for a smaller plan: 0.02 or 2%"},
+      [this](const std::string& text) {
+        planner.tolerance = text.ends_with('%')
+                                ? parse_number(text.substr(0, text.size() - 1)) / 100
+                                : parse_number(text);
+        check_planner_options(planner);
+      });
   flags.add_switch("--torchrec-compatible", planner.torchrec_compatible,
                    "Only plans that TorchRec can execute");
   flags.add({"--pin", "PLAN", "Keep the tables that this plan names, and plan the rest"},
@@ -126,10 +134,10 @@ void SharedFlags::check_memory_list() const {
   note("warning: {}. It is read as a list.\n", doubt);
 }
 
-Config SharedFlags::read_config() const {
+Config SharedFlags::read_config(const ShardingPlan& defaults) const {
   check_memory_list();
   if (package_path) read_package_manifest(*package_path);  // It names a part that is missing.
-  Config config = shardwright::read_config(config_path);
+  Config config = shardwright::read_config(config_path, defaults);
   Topology& topology = config.topology;
   if (topology_path) topology = read_topology(*topology_path, std::move(topology));
   topology.world_size = world_size.value_or(topology.world_size);
@@ -141,11 +149,12 @@ Config SharedFlags::read_config() const {
   topology.serving = serving.value_or(topology.serving);
   topology.output_dtype = output_dtype.value_or(topology.output_dtype);
   config.model.batch_size = batch_size.value_or(config.model.batch_size);
+  drop_other_device(defaults, topology);
   return config;
 }
 
 Topology SharedFlags::planning_topology(const Config& config) const {
-  return topology_for_plan(config.topology, planner.pinned.value_or(ShardingPlan{}));
+  return topology_for_options(config.topology, planner);
 }
 
 void SharedFlags::protect_inputs(const std::string& output,

@@ -49,9 +49,11 @@ struct SharedFlags {
                    "A model config, a checkpoint that `quantize` wrote, or a package", true});
 
   // CONFIG, overridden by the --topology file and then by the flags. The topology is not completed.
-  Config read_config() const;
+  // What none of them states is as `defaults` records it.
+  Config read_config(const ShardingPlan& defaults = {}) const;
 
-  // The config's topology, completed. A world size that it does not state is the pinned plan's.
+  // The config's topology, completed. A world size that it does not state is the previous plan's,
+  // or else the pinned plan's.
   Topology planning_topology(const Config& config) const;
 
   // Refuses an output that is one of `inputs`, CONFIG, the topology file or the pinned plan. If

@@ -39,6 +39,14 @@ bool launched_as_rank() {
   return std::ranges::none_of(kRequired, [](const char* name) { return variable(name).empty(); });
 }
 
+std::optional<int> launcher_ranks_on_host(int world_size) {
+  const std::string_view text = variable("LOCAL_WORLD_SIZE");
+  int count = 0;
+  std::from_chars(text.begin(), text.end(), count);
+  if (count < 1 || variable("WORLD_SIZE") != std::to_string(world_size)) return std::nullopt;
+  return std::min(count, world_size);
+}
+
 Rendezvous rendezvous_from_environment() {
   for (const char* name : kRequired) {
     if (!variable(name).empty()) continue;

@@ -25,4 +25,7 @@ bool launched_as_rank();
 // SHARDWRIGHT_LISTEN_FD where they are set. Refuses a missing or malformed one by name.
 Rendezvous rendezvous_from_environment();
 
+// LOCAL_WORLD_SIZE, if it is a sound count and WORLD_SIZE says that it is about a group this large.
+std::optional<int> launcher_ranks_on_host(int world_size);
+
 }  // namespace shardwright

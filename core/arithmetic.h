@@ -31,4 +31,6 @@ constexpr int64_t even_cut(int64_t total, int64_t parts, int64_t index) {
   return total / parts * index + (index < extra ? index : extra);
 }
 
+constexpr bool within(int64_t value, int64_t limit) { return value >= 0 && value <= limit; }
+
 }  // namespace shardwright

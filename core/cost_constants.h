@@ -37,6 +37,14 @@ struct CostConstants {
   std::optional<double> disk_read_us;        // What it adds to a batch that reads many at once.
   std::optional<double> host_read_gb_per_s;  // At which a GPU reads pinned host memory.
 
+  // Per call. It counts in a prediction, but not in a score, since no plan changes it.
+  std::optional<double> call_ns;
+
+  // The CPU time of `serve`, for `capacity` and the `fleet` cost model.
+  std::optional<double> request_us;       // Per request, apart from its lookups and dense layers.
+  std::optional<double> shard_call_us;    // Per call to a shard server, on each side.
+  std::optional<double> server_gb_per_s;  // Receiving or sending tensors.
+
   bool operator==(const CostConstants&) const = default;
 };
 
@@ -45,7 +53,7 @@ struct CostField {
   std::optional<double> CostConstants::* member;
 };
 
-inline constexpr std::array<CostField, 19> kCostFields = {{
+inline constexpr std::array<CostField, 23> kCostFields = {{
     {"shard_ns", &CostConstants::shard_ns},
     {"bag_ns", &CostConstants::bag_ns},
     {"id_ns", &CostConstants::id_ns},
@@ -65,6 +73,10 @@ inline constexpr std::array<CostField, 19> kCostFields = {{
     {"inter_host_message_us", &CostConstants::inter_host_message_us},
     {"disk_read_us", &CostConstants::disk_read_us},
     {"host_read_gb_per_s", &CostConstants::host_read_gb_per_s},
+    {"call_ns", &CostConstants::call_ns},
+    {"request_us", &CostConstants::request_us},
+    {"shard_call_us", &CostConstants::shard_call_us},
+    {"server_gb_per_s", &CostConstants::server_gb_per_s},
 }};
 
 }  // namespace shardwright

@@ -8,6 +8,10 @@ namespace shardwright {
 
 inline constexpr int64_t kMaxTables = 1'000'000;
 inline constexpr int kMaxWorldSize = 65'536;
+// A line of a plan can ask for a replica on every rank, so a small file could ask for terabytes.
+inline constexpr int64_t kMaxShards = int64_t{1} << 24;
+inline constexpr int kMaxReplicas = 10'000;  // Of a server.
+inline constexpr int kMaxCores = 4096;
 inline constexpr int64_t kMaxEmbeddingDim = 65'536;
 inline constexpr int64_t kMaxTableBytes = int64_t{1} << 60;
 inline constexpr int64_t kMaxBatchSize = (int64_t{1} << 31) - 1;

@@ -56,8 +56,20 @@ struct PlanEstimate {
   double score_ms = 0;
   double lower_bound_ms = 0;
   std::vector<RankEstimate> ranks;
+  double predicted_ms = 0;  // Of a call in which ranks wait for each other. 0: not predicted.
 
   bool operator==(const PlanEstimate&) const = default;
+};
+
+// How many servers carry a plan's load. `capacity` finds it, and the manifests read it.
+struct FleetSize {
+  int replicas = 1;            // Of each rank. Each has a machine.
+  int front_ends = 0;          // They share those machines. 0: each server has the whole model.
+  int cores = 1;               // Of a machine.
+  int threads = 1;             // That share the lookups of one request.
+  double front_end_share = 0;  // Of a machine's work.
+
+  bool operator==(const FleetSize&) const = default;
 };
 
 // May be wrong in any way until check_plan() has passed it.
@@ -66,6 +78,11 @@ struct ShardingPlan {
   int world_size = 0;         // 0: unstated.
   int64_t row_alignment = 0;  // The topology's, when the plan was made.
   std::optional<PlanEstimate> estimate;
+
+  // What the plan was made for. Loading weights takes nothing from these.
+  std::optional<Topology> topology;  // As recorded_topology() gives it.
+  int64_t batch_size = 0;            // 0: unstated.
+  std::optional<FleetSize> fleet;
 
   bool operator==(const ShardingPlan&) const = default;
 };
@@ -90,6 +107,12 @@ struct TablePlacement {
 // By table index.
 using Placement = std::vector<TablePlacement>;
 
+Block whole_block(const TableConfig& table);
+
+// Of the `bytes` that a table takes `now`, those that their ranks did not hold `before` in the same
+// kind of storage, and so must load.
+int64_t loaded_bytes(const TablePlacement& before, const TablePlacement& now, int64_t bytes);
+
 // One shard for each entry of `ranks`. Row shards hold ceil(rows / n) until the rows run out, so 5
 // rows on 4 ranks are 2, 2, 1, 0. Columns split as evenly as they can, wider first: 3, 3, 2, 2.
 std::vector<Shard> even_shards(const TableConfig& table, ShardingType type,
@@ -97,6 +120,10 @@ std::vector<Shard> even_shards(const TableConfig& table, ShardingType type,
 
 // States every shard of `placement`.
 ShardingPlan to_plan(const Model& model, const Topology& topology, const Placement& placement);
+
+// A completed topology as a plan records it. It has no world size, which is the plan's own, and
+// states nothing that would only hold for that world size.
+Topology recorded_topology(Topology topology);
 
 // Completes a topology that is to run `plan`. A world size that neither states is the plan's
 // highest rank plus one. The row alignment is the wider of the two.

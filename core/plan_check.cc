@@ -11,6 +11,7 @@
 #include "shardwright/core/cache_layout.h"
 #include "shardwright/core/error.h"
 #include "shardwright/core/footprint.h"
+#include "shardwright/core/limits.h"
 #include "shardwright/core/shard_check.h"
 #include "shardwright/core/wrapped_names.h"
 
@@ -20,8 +21,6 @@ namespace {
 using Violations = std::vector<std::string>;
 
 constexpr size_t kMostListedInAnError = 20;
-// A line of a plan can ask for a replica on every rank, so a small file could ask for terabytes.
-constexpr int64_t kMaxShards = int64_t{1} << 24;
 
 int64_t count_shards(const ShardingPlan& plan, int world_size) {
   int64_t shards = 0;

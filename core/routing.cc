@@ -46,7 +46,7 @@ ShardLoad shard_load(const Topology& topology, Replicas replicas, int rank) {
   const double count = replicas.count;
   switch (topology.serving) {
     case Serving::kLocal:
-      return {1 / count, topology.compute_device == DeviceType::kCpu ? 0 : (world - count) / world};
+      return {1 / count, topology.compute_device == DeviceType::kCpu || count == world ? 0.0 : 1.0};
     case Serving::kPerRank:
       return {world / count, world - count};
     case Serving::kFrontEnd:

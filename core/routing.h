@@ -99,7 +99,8 @@ struct ShardLoad {
   double remote_callers = 0;  // Other ranks that each get the response to one share of a batch.
 };
 
-// Where one process drives several GPUs, it is the mean over the GPUs that could hold the batch.
+// Where one process drives several GPUs, the batch may lie on any of them. The replicas share
+// the batches, and the traffic is that with a GPU that has no copy, if there is one.
 ShardLoad shard_load(const Topology& topology, Replicas replicas, int rank);
 
 // What passes between a shard and one caller for one feature, apart from padding. Ids are taken to

@@ -61,6 +61,7 @@ struct Topology {
   // Resident rows start at multiples of this: 4 on CPU and 16 on CUDA, unless widened.
   int64_t resident_row_alignment() const;
   int host_of(int rank) const { return rank / local_world_size; }
+  int host_count() const { return host_of(world_size - 1) + 1; }
 
   bool operator==(const Topology&) const = default;
 };

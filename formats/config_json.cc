@@ -181,30 +181,51 @@ void write_table(JsonWriter& json, const TableConfig& table) {
   json.end();
 }
 
+std::optional<JsonValue> stored_json(const SafetensorsFile& checkpoint) {
+  const auto entry = checkpoint.metadata().find(kConfigMetadataKey);
+  if (entry == checkpoint.metadata().end()) return std::nullopt;
+  return parse_json(entry->second, checkpoint.origin() + ": " + kConfigMetadataKey);
+}
+
 }  // namespace
 
-Config parse_config(const JsonValue& json) {
+Config parse_config(const JsonValue& json, const ShardingPlan& defaults) {
   json.check_version();
   json.check_keys({"version", "batch_size", "topology", "modules", "tables", "constraints"});
-  Config config{ModelReader(json).read()};
-  if (const auto v = json.find("topology")) config.topology = parse_topology(*v);
+  Config config{ModelReader(json).read(), defaults.topology.value_or(Topology{})};
+  if (defaults.batch_size != 0 && !json.find("batch_size"))
+    config.model.batch_size = defaults.batch_size;
+  if (const auto v = json.find("topology")) config.topology = parse_topology(*v, config.topology);
   return config;
 }
 
-Config read_config(const std::filesystem::path& path) {
-  if (!is_safetensors(path)) return parse_config(read_json_file(path));
-  if (std::optional<Config> config = stored_config(SafetensorsFile(path)))
-    return *std::move(config);
+Config read_config(const std::filesystem::path& path, const ShardingPlan& defaults) {
+  if (!is_safetensors(path)) return parse_config(read_json_file(path), defaults);
+  if (const std::optional<JsonValue> json = stored_json(SafetensorsFile(path)))
+    return parse_config(*json, defaults);
   refuse(
       "{} is a checkpoint with no model config (metadata key '{}'); give a JSON config, and this "
       "file as the weights",
       in_quotes(path.native()), kConfigMetadataKey);
 }
 
+Config parse_config(const JsonValue& json) { return parse_config(json, {}); }
+
+Config read_config(const std::filesystem::path& path) { return read_config(path, {}); }
+
+void drop_other_device(const ShardingPlan& defaults, Topology& topology) {
+  const std::optional<Topology>& recorded = defaults.topology;
+  if (!recorded || recorded->compute_device == topology.compute_device) return;
+  if (topology.spill == recorded->spill) topology.spill = Spill::kNone;
+  for (const CostField& field : kCostFields) {
+    if (topology.costs.*field.member == recorded->costs.*field.member)
+      (topology.costs.*field.member).reset();
+  }
+}
+
 std::optional<Config> stored_config(const SafetensorsFile& checkpoint) {
-  const auto entry = checkpoint.metadata().find(kConfigMetadataKey);
-  if (entry == checkpoint.metadata().end()) return std::nullopt;
-  return parse_config(parse_json(entry->second, checkpoint.origin() + ": " + kConfigMetadataKey));
+  const std::optional<JsonValue> json = stored_json(checkpoint);
+  return json ? std::optional(parse_config(*json)) : std::nullopt;
 }
 
 std::string format_config(const Model& model, const Topology& topology) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "shardwright/core/model.h"
+#include "shardwright/core/plan.h"
 #include "shardwright/core/topology.h"
 #include "shardwright/formats/json.h"
 
@@ -26,6 +27,14 @@ Config parse_config(const JsonValue& json);
 
 // `path` is a JSON config, or a checkpoint that holds one.
 Config read_config(const std::filesystem::path& path);
+
+// The same, with the plan's topology and batch size wherever the config states none.
+Config parse_config(const JsonValue& json, const ShardingPlan& defaults);
+Config read_config(const std::filesystem::path& path, const ShardingPlan& defaults);
+
+// Once all that is stated is in `topology`: drops the plan's costs and spill, if it still has them
+// but is now for another device.
+void drop_other_device(const ShardingPlan& defaults, Topology& topology);
 
 // The config in a checkpoint's metadata, if there is one.
 std::optional<Config> stored_config(const SafetensorsFile& checkpoint);

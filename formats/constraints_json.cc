@@ -66,6 +66,7 @@ void write_constraints(JsonWriter& json, const Constraints& constraints) {
 
 ConstraintPatterns::ConstraintPatterns(const std::optional<JsonValue>& json) {
   if (!json) return;
+  std::vector<std::string> glob_texts;
   for (const JsonValue& member : json->named_members()) {
     if (!member.is_object()) {
       member.reject_as_not(
@@ -73,9 +74,13 @@ ConstraintPatterns::ConstraintPatterns(const std::optional<JsonValue>& json) {
     }
     const std::string text(member.key());
     by_text_[text] = patterns_.size();
-    if (text.find_first_of("*?[") != std::string::npos) globs_.push_back(patterns_.size());
+    if (text.find_first_of("*?[") != std::string::npos) {
+      globs_.push_back(patterns_.size());
+      glob_texts.push_back(text);
+    }
     patterns_.push_back({member, text, parse_constraints(member)});
   }
+  index_ = GlobIndex(glob_texts);
 }
 
 std::vector<ConstraintPatterns::Match> ConstraintPatterns::find_matches(
@@ -90,7 +95,8 @@ std::vector<ConstraintPatterns::Match> ConstraintPatterns::find_matches(
   const std::string& stated = by_text_.contains(full_name) ? full_name : unwrapped;
   if (by_text_.contains(stated)) add(by_text_[stated], kExactFullName);
   if (by_text_.contains(name)) add(by_text_[name], kExactName);
-  for (const size_t index : globs_) {
+  for (const size_t candidate : index_.candidates({full_name, unwrapped})) {
+    const size_t index = globs_[candidate];
     const std::string& glob = patterns_[index].text;
     if (glob_matches(glob, name) ||
         (glob.find('/') != std::string::npos &&
@@ -98,7 +104,7 @@ std::vector<ConstraintPatterns::Match> ConstraintPatterns::find_matches(
       add(index, count_literals(glob));
     }
   }
-  std::ranges::sort(matches, std::greater(), &Match::specificity);
+  std::ranges::stable_sort(matches, std::greater(), &Match::specificity);
   return matches;
 }
 

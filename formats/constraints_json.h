@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "shardwright/core/model.h"
+#include "shardwright/formats/glob_index.h"
 #include "shardwright/formats/json.h"
 #include "shardwright/formats/json_writer.h"
 
@@ -46,7 +47,8 @@ class ConstraintPatterns {
 
   std::vector<Pattern> patterns_;
   std::unordered_map<std::string, size_t> by_text_;
-  std::vector<size_t> globs_;
+  std::vector<size_t> globs_;  // Indices into `patterns_`, in the order of `index_`.
+  GlobIndex index_;
 };
 
 }  // namespace shardwright

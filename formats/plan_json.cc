@@ -3,14 +3,19 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <ranges>
 #include <unordered_map>
 
 #include "shardwright/core/limits.h"
 #include "shardwright/core/text.h"
 #include "shardwright/formats/json_writer.h"
+#include "shardwright/formats/topology_json.h"
 
 namespace shardwright {
 namespace {
+
+// A shard takes about 100 bytes, so this many are a twentieth of the largest file that is read.
+constexpr int64_t kMostShardsListed = int64_t{1} << 17;
 
 std::array<int64_t, 2> parse_row_and_column(const JsonValue& json) {
   const std::vector<JsonValue> pair = json.elements();
@@ -91,6 +96,29 @@ std::string placement_of(int rank, const Topology& topology) {
   return prefix + "/cuda:" + std::to_string(per_host > 0 ? rank % per_host : rank);
 }
 
+// Whether a reader would work the table's shards out from its ranks alone.
+bool has_even_shards(const TableSharding& table) {
+  if (table.shards.empty() || table.shards.size() != table.ranks.size() || !table.storage.empty())
+    return false;
+  const Block& last = table.shards.back();
+  if (!within(last.row_offset, kMaxTableBytes) || !within(last.rows, kMaxTableBytes) ||
+      !within(last.column_offset, kMaxEmbeddingDim) || !within(last.columns, kMaxEmbeddingDim))
+    return false;
+  const TableConfig spanned{.num_embeddings = last.row_offset + last.rows,
+                            .embedding_dim = last.column_offset + last.columns};
+  return std::ranges::equal(table.shards, even_shards(spanned, table.sharding_type, table.ranks),
+                            std::equal_to<Block>());
+}
+
+void write_briefly(JsonWriter& json, const TableSharding& table, int world_size) {
+  json.key(table.table).begin_object(JsonLayout::kOneLine);
+  json.field("sharding_type", table.sharding_type);
+  if (table.sharding_type != ShardingType::kReplicated ||
+      !std::ranges::equal(table.ranks, std::views::iota(0, world_size)))
+    json.field("ranks", table.ranks);
+  json.end();
+}
+
 void write_table(JsonWriter& json, const TableSharding& table, const Topology& topology) {
   json.key(table.table).begin_object();
   json.field("sharding_type", table.sharding_type).field("compute_kernel", "quant");
@@ -120,12 +148,40 @@ void write_table(JsonWriter& json, const TableSharding& table, const Topology& t
 void write_estimate(JsonWriter& json, const PlanEstimate& estimate) {
   json.key("estimate").begin_object();
   json.field("score_ms", estimate.score_ms).field("lower_bound_ms", estimate.lower_bound_ms);
+  if (estimate.predicted_ms > 0) json.field("predicted_ms", estimate.predicted_ms);
   json.key("ranks").begin_array();
   for (const RankEstimate& rank : estimate.ranks) {
     json.begin_object(JsonLayout::kOneLine);
     json.field("time_ms", rank.time_ms).field("bytes", rank.bytes).end();
   }
   json.end().end();
+}
+
+FleetSize parse_fleet(const JsonValue& json) {
+  json.check_keys({"replicas", "front_ends", "cores", "threads", "front_end_share"});
+  const FleetSize fleet{json.at("replicas").as_int(1, kMaxReplicas),
+                        json.at("front_ends").as_int(0), json.at("cores").as_int(1, kMaxCores),
+                        json.at("threads").as_int(1, kMaxCores),
+                        json.at("front_end_share").as_double()};
+  if (!(fleet.front_end_share >= 0 && fleet.front_end_share < 1))
+    json.at("front_end_share").reject_as_not("a share from 0 to below 1");
+  return fleet;
+}
+
+void write_purpose(JsonWriter& json, const ShardingPlan& plan) {
+  if (plan.batch_size != 0) json.field("batch_size", plan.batch_size);
+  if (plan.topology) {
+    Topology topology = *plan.topology;
+    topology.world_size = plan.world_size;
+    json.key("topology").begin_object(JsonLayout::kOneLine);
+    write_topology_fields(topology, json);
+    json.end();
+  }
+  if (const std::optional<FleetSize>& fleet = plan.fleet) {
+    json.key("fleet").begin_object(JsonLayout::kOneLine).field("replicas", fleet->replicas);
+    json.field("front_ends", fleet->front_ends).field("cores", fleet->cores);
+    json.field("threads", fleet->threads).field("front_end_share", fleet->front_end_share).end();
+  }
 }
 
 // Modules in order of first appearance.
@@ -152,10 +208,18 @@ ShardingType parse_sharding_type(const JsonValue& json) {
 
 ShardingPlan parse_plan(const JsonValue& json) {
   json.check_version();
-  json.check_keys({"version", "world_size", "row_alignment", "estimate", "plan"});
+  json.check_keys({"version", "world_size", "row_alignment", "batch_size", "topology", "fleet",
+                   "estimate", "plan"});
   ShardingPlan plan;
   if (const auto v = json.find("world_size")) plan.world_size = v->as_int(1, kMaxWorldSize);
   if (const auto v = json.find("row_alignment")) plan.row_alignment = v->as_size();
+  if (const auto v = json.find("batch_size")) plan.batch_size = v->as_int64(1, kMaxBatchSize);
+  if (const auto v = json.find("topology")) {
+    plan.topology = parse_topology(*v);
+    const int stated = std::exchange(plan.topology->world_size, 0);
+    if (plan.world_size == 0) plan.world_size = stated;
+  }
+  if (const auto v = json.find("fleet")) plan.fleet = parse_fleet(*v);
   for (const JsonValue& module : json.at("plan").named_members()) {
     if (const auto type = module.find("sharding_type"); type && type->is_string()) {
       module.reject("a table must be inside its module: {{\"plan\": {{\"ebc\": {{{}: ...}}}}}}",
@@ -180,14 +244,26 @@ std::string format_plan(const ShardingPlan& plan, const Topology& topology) {
   json.begin_object().field("version", kFormatVersion);
   if (plan.world_size != 0) json.field("world_size", plan.world_size);
   if (plan.row_alignment != 0) json.field("row_alignment", plan.row_alignment);
+  write_purpose(json, plan);
   if (plan.estimate) write_estimate(json, *plan.estimate);
+  int64_t shards = 0;
+  for (const TableSharding& table : plan.tables) shards += std::ssize(table.shards);
   json.key("plan").begin_object();
   for (const auto& tables : group_by_module(plan)) {
     json.key(tables.front()->module_path).begin_object();
-    for (const TableSharding* table : tables) write_table(json, *table, topology);
+    for (const TableSharding* table : tables) {
+      shards > kMostShardsListed&& has_even_shards(*table)
+          ? write_briefly(json, *table, plan.world_size)
+          : write_table(json, *table, topology);
+    }
     json.end();
   }
-  return json.end().end().finish();
+  std::string text = json.end().end().finish();
+  if (std::ssize(text) > kMaxJsonBytes) {
+    refuse("the plan would take {}, which is over the limit of {} for a JSON file",
+           format_bytes(std::ssize(text)), format_bytes(kMaxJsonBytes));
+  }
+  return text;
 }
 
 }  // namespace shardwright

@@ -15,7 +15,9 @@ namespace shardwright {
 ShardingPlan parse_plan(const JsonValue& json);
 ShardingPlan read_plan(const std::filesystem::path& path);
 
-// A line for each shard. `topology` gives the devices in placements such as "rank:9/cuda:1".
+// A line for each shard, except that a very large plan leaves even shards unstated. `topology`
+// gives the devices in placements such as "rank:9/cuda:1". Throws if read_plan() would refuse the
+// size.
 std::string format_plan(const ShardingPlan& plan, const Topology& topology);
 
 // Also takes "replicated", and TorchRec's table_row_wise and table_column_wise.

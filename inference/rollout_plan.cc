@@ -7,13 +7,18 @@
 
 namespace shardwright {
 
+Topology with_half_the_memory(Topology topology) {
+  for (int64_t& bytes : topology.memory_bytes) bytes /= 2;
+  if (topology.host_memory_bytes) *topology.host_memory_bytes /= 2;
+  topology.reserve_bytes = ceil_div(topology.reserve_bytes, 2);
+  return topology;
+}
+
 ShardingPlan choose_rollout_plan(const Model& model, const ShardOptions& options) {
   if (options.sharding_plan || options.topology.memory_bytes.empty())
     return choose_plan(model, options);
   ShardOptions halved = options;
-  for (int64_t& bytes : halved.topology.memory_bytes) bytes /= 2;
-  if (halved.topology.host_memory_bytes) *halved.topology.host_memory_bytes /= 2;
-  halved.topology.reserve_bytes = ceil_div(halved.topology.reserve_bytes, 2);
+  halved.topology = with_half_the_memory(options.topology);
   // Room for a roll-out is not worth slower lookups, so spilling comes last.
   std::vector<ShardOptions> attempts = {halved, options};
   if (options.topology.spill != Spill::kNone) {

@@ -7,6 +7,9 @@
 
 namespace shardwright {
 
+// What one of two versions may take.
+Topology with_half_the_memory(Topology topology);
+
 // As choose_plan(). A plan that it makes takes half of each rank's memory, if any such plan exists.
 ShardingPlan choose_rollout_plan(const Model& model, const ShardOptions& options);
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 
+#include "shardwright/comm/rendezvous.h"
 #include "shardwright/comm/round.h"
 #include "shardwright/comm/together.h"
 #include "shardwright/core/error.h"
@@ -41,7 +42,7 @@ void learn_from_source(const std::string& config, std::optional<Model>& model) {
 }
 
 // In a group every overload takes the same rounds, so that ranks may use different ones.
-ShardResult shard(const std::function<void(Inputs&)>& prepare, const ShardOptions& options) {
+ShardResult shard(const std::function<void(Inputs&)>& prepare, ShardOptions options) {
   const GroupOptions& group = options.runtime.group;
   Inputs inputs;
   ShardingPlan plan;
@@ -54,6 +55,11 @@ ShardResult shard(const std::function<void(Inputs&)>& prepare, const ShardOption
         config = format_config(complete_model(*inputs.model));
     });
     config = Round(*communicator, "load").gather_text(config)[group.source_rank.value_or(0)];
+    // Hosts may differ in size, but all ranks must plan alike.
+    const HeaderPayload on_host{launcher_ranks_on_host(communicator->world_size()).value_or(0)};
+    const int64_t on_first_host = Round(*communicator, "load").exchange_headers(on_host)[0][0];
+    if (options.topology.local_world_size == 0)
+      options.topology.local_world_size = static_cast<int>(on_first_host);
     together(*communicator, "load", [&](const GiveUpCheck& /*check*/) {
       if (!group.reads_weights()) learn_from_source(config, inputs.model);
       if (!inputs.model) refuse("the ranks name different source ranks");
@@ -92,12 +98,13 @@ ShardingPlan choose_plan(const Model& model, const ShardOptions& options) {
     const Topology topology = topology_for_plan(stated, *supplied);
     ShardingPlan plan = to_plan(completed, topology, place_plan(completed, topology, *supplied));
     plan.estimate = supplied->estimate;
+    plan.topology = supplied->topology;
+    plan.batch_size = supplied->batch_size;
+    plan.fleet = supplied->fleet;
     return plan;
   }
-  const std::optional<ShardingPlan>& pinned = options.planner.pinned;
   PlanResult result =
-      plan_model(completed, pinned ? topology_for_plan(stated, *pinned) : complete_topology(stated),
-                 options.planner);
+      plan_model(completed, topology_for_options(stated, options.planner), options.planner);
   if (!result.plan) fail(ErrorKind::kNoPlan, "{}", describe_no_plan(result));
   return *std::move(result.plan);
 }

@@ -17,9 +17,10 @@ struct Aim {
   double bound_ms = 0;   // No plan is better.
   double enough_ms = 0;  // The search stops at this score.
   int most_rounds = 16;  // The budget is shared among these. Each starts hot, from the best so far.
+  std::vector<Load> prices;  // By rank, as in Advice. Empty: time costs the same everywhere.
 };
 
 // The best solution met on the way from `start`.
-Solution anneal(const Problem& problem, Solution start, Aim aim, Budget& budget);
+Solution anneal(const Problem& problem, Solution start, const Aim& aim, Budget& budget);
 
 }  // namespace shardwright::planning

@@ -50,7 +50,7 @@ CacheModel::CacheModel(const Model& model, const Topology& topology, const CostC
     }
     return bytes;
   };
-  const auto hosts = static_cast<double>(ceil_div(topology.world_size, topology.local_world_size));
+  const auto hosts = static_cast<double>(topology.host_count());
   const double cache_bytes = *costs.cache_mb * 1e6 * hosts;
   // Finds log2(T), between -32 and 32, to within 0.001.
   double log_calls = 0;

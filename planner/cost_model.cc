@@ -11,14 +11,32 @@ namespace shardwright {
 ShardCost& ShardCost::operator+=(const ShardCost& other) {
   compute_ms += other.compute_ms;
   traffic_bytes += other.traffic_bytes;
+  request_bytes += other.request_bytes;
   bytes = saturating_add(bytes, other.bytes);
   return *this;
 }
 
+bool may_stay_idle(CostModelKind kind, const Topology& topology) {
+  return kind == CostModelKind::kInference &&
+         (topology.serving == Serving::kLocal || topology.serving == Serving::kFrontEnd);
+}
+
+std::vector<int> priced_rank_counts(CostModelKind kind, const Topology& topology) {
+  std::vector<int> counts = {topology.world_size};
+  if (!may_stay_idle(kind, topology)) return counts;
+  if (topology.host_count() > 1) counts.push_back(topology.local_world_size);
+  const bool one_rank_is_alike =
+      topology.serving == Serving::kLocal && topology.compute_device == DeviceType::kCpu;
+  if (counts.back() > 1 && !one_rank_is_alike) counts.push_back(1);
+  return counts;
+}
+
 std::unique_ptr<CostModel> make_cost_model(CostModelKind kind, const Topology& topology,
-                                           const Model& model) {
-  return kind == CostModelKind::kTorchRec ? make_torchrec_cost_model(topology, model.batch_size)
-                                          : make_inference_cost_model(topology, model);
+                                           const Model& model, int ranks_in_use) {
+  if (kind == CostModelKind::kTorchRec) return make_torchrec_cost_model(topology, model.batch_size);
+  return make_inference_cost_model(
+      topology, model,
+      {ranks_in_use > 0 ? ranks_in_use : topology.world_size, kind == CostModelKind::kFleet});
 }
 
 Replicas replicas_of(const TablePlacement& placed) {
@@ -42,8 +60,8 @@ std::vector<ShardCost> shard_costs(const CostModel& costs, const TableConfig& ta
   return result;
 }
 
-PlanEstimate estimate_placement(const CostModel& costs, const Model& model, int world_size,
-                                const Placement& placement) {
+std::vector<ShardCost> rank_costs(const CostModel& costs, const Model& model, int world_size,
+                                  const Placement& placement) {
   std::vector<ShardCost> sums(world_size);
   const std::vector<bool> shares = shares_rows(model, placement);
   const std::vector<TableRef> tables = list_tables(model);
@@ -53,7 +71,13 @@ PlanEstimate estimate_placement(const CostModel& costs, const Model& model, int 
         shard_costs(costs, *tables[t].config, placement[t], shares[t]);
     for (size_t s = 0; s < each.size(); ++s) sums[placement[t].shards[s].rank] += each[s];
   }
-  PlanEstimate estimate;
+  return sums;
+}
+
+PlanEstimate estimate_placement(const CostModel& costs, const Model& model, int world_size,
+                                const Placement& placement) {
+  const std::vector<ShardCost> sums = rank_costs(costs, model, world_size, placement);
+  PlanEstimate estimate{.predicted_ms = costs.predicted_ms(sums)};
   for (int rank = 0; rank < world_size; ++rank) {
     const RankCost own = costs.rank_cost(rank);
     const double time_ms = own.messages_ms + sums[rank].compute_ms +
@@ -63,6 +87,23 @@ PlanEstimate estimate_placement(const CostModel& costs, const Model& model, int 
                                                     : std::max(estimate.score_ms, time_ms);
   }
   return estimate;
+}
+
+ScoredPlacement score_placement(CostModelKind kind, const Topology& topology, const Model& model,
+                                const Placement& placement) {
+  int highest_rank = 0;
+  for (const TablePlacement& placed : placement) {
+    for (const Shard& shard : placed.shards) highest_rank = std::max(highest_rank, shard.rank);
+  }
+  ScoredPlacement best;
+  for (const int count : priced_rank_counts(kind, topology)) {
+    if (count <= highest_rank) break;
+    std::unique_ptr<CostModel> costs = make_cost_model(kind, topology, model, count);
+    PlanEstimate estimate = estimate_placement(*costs, model, topology.world_size, placement);
+    if (!best.costs || estimate.score_ms <= best.estimate.score_ms)
+      best = {std::move(costs), std::move(estimate)};
+  }
+  return best;
 }
 
 }  // namespace shardwright

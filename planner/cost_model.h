@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "shardwright/core/plan.h"
@@ -19,6 +20,7 @@ struct ShardCost {
   // (see RankCost), and is nothing on a front end, whose own shards send nothing.
   double traffic_bytes = 0;
   int64_t bytes = 0;
+  double request_bytes = 0;  // The part of the traffic that comes before the lookups.
 
   ShardCost& operator+=(const ShardCost& other);
 };
@@ -61,11 +63,23 @@ class CostModel {
 
   // If so, a call takes the sum of the ranks' times; if not, the longest of them.
   virtual bool ranks_share_threads() const = 0;
+
+  // The time of a call, given rank_costs(). Unlike the score, it is not a sum over shards, since
+  // ranks wait for each other after each phase. 0 if the model makes no prediction.
+  virtual double predicted_ms(std::span<const ShardCost> /*ranks*/) const { return 0; }
 };
 
+// Whether ranks have no batches of their own, so that those without shards need not take part.
+bool may_stay_idle(CostModelKind kind, const Topology& topology);
+
+// Messages and traffic cost less if only the first rank, or only the first host, is in use. These
+// are the counts of ranks that are priced apart for that reason, from all of them down.
+std::vector<int> priced_rank_counts(CostModelKind kind, const Topology& topology);
+
 // For the tables of `model` at its batch size. It keeps no reference to either argument.
+// `ranks_in_use` is one of priced_rank_counts(), or 0 for all. The other ranks cost nothing.
 std::unique_ptr<CostModel> make_cost_model(CostModelKind kind, const Topology& topology,
-                                           const Model& model);
+                                           const Model& model, int ranks_in_use = 0);
 
 Replicas replicas_of(const TablePlacement& placed);
 
@@ -73,8 +87,21 @@ Replicas replicas_of(const TablePlacement& placed);
 std::vector<ShardCost> shard_costs(const CostModel& costs, const TableConfig& table,
                                    const TablePlacement& placed, bool shares_rows = false);
 
-// Each rank's time and bytes, and the score. The lower bound is left at 0.
+// The sum over each rank's shards.
+std::vector<ShardCost> rank_costs(const CostModel& costs, const Model& model, int world_size,
+                                  const Placement& placement);
+
+// Each rank's time and bytes, the score and the prediction. The lower bound is left at 0.
 PlanEstimate estimate_placement(const CostModel& costs, const Model& model, int world_size,
+                                const Placement& placement);
+
+struct ScoredPlacement {
+  std::unique_ptr<CostModel> costs;
+  PlanEstimate estimate;
+};
+
+// On whichever of priced_rank_counts() holds the placement and scores least.
+ScoredPlacement score_placement(CostModelKind kind, const Topology& topology, const Model& model,
                                 const Placement& placement);
 
 }  // namespace shardwright

@@ -52,6 +52,7 @@ std::optional<Assignment> cut_to_fit(const Layout& layout, int item, Cut cut, Fi
   for (const int rank : problem.rank_sets[space.rank_set]) {
     const Load room = room_on(rank);
     if (room.ms <= 0 || room.bytes <= 0) continue;
+    if (line.only_link && problem.ranks[rank].ms_per_traffic_byte != *line.only_link) continue;
     const Load whole = problem.ranks[rank].load(*space.whole);
     roomiest.emplace_back(std::min(room.ms / whole.ms, room.bytes / whole.bytes), -rank);
   }

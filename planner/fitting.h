@@ -11,7 +11,8 @@ namespace shardwright::planning {
 
 struct FillLine {
   double limit_ms = kInfinity;
-  double free_bytes = 0;  // To be left of a rank's memory.
+  double free_bytes = 0;            // To be left of a rank's memory.
+  std::optional<double> only_link;  // The ms_per_traffic_byte of the ranks to use.
 };
 
 // Cuts the item by columns or rows into few pieces: the roomiest rank takes all that it can without

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "shardwright/planner/fitting.h"
+#include "shardwright/planner/link_choice.h"
 
 namespace shardwright::planning {
 namespace {
@@ -37,15 +38,34 @@ class GreedyPlacer {
   }
 
   Layout run() && {
-    for (const int item : placing_order()) {
-      std::optional<Assignment> assignment = in_shape(item, limit_ms_);
-      if (!assignment) assignment = somehow(item);
-      layout_.assign(item, *assignment);
-    }
+    for (int item = 0; style_.kept != nullptr && item < problem_.item_count(); ++item)
+      layout_.assign(item, (*style_.kept)[item]);
+    std::vector<int> order = placing_order();
+    const std::span<int> last =
+        std::ranges::stable_partition(order, [&](int item) { return !follows_link(item); });
+    for (const int item : std::span(order).first(order.size() - last.size())) place(item);
+    if (!last.empty()) links_ = choose_links(layout_, last, advice_.prices, limit_ms_);
+    for (const int item : last) place(item);
     return std::move(layout_);
   }
 
  private:
+  bool follows_link(int item) const {
+    const SearchSpace& space = problem_.space_of(item);
+    return style_.follows_links && spreading_[item] == Spreading::kNo && space.whole &&
+           space.rank_set == 0;
+  }
+
+  void place(int item) {
+    if (layout_.assignments()[item].is_placed()) return;
+    if (!links_.empty()) only_link_ = links_[item];
+    std::optional<Assignment> assignment = in_shape(item, limit_ms_);
+    if (!assignment && only_link_) assignment = cheapest_within(item, limit_ms_);
+    only_link_.reset();
+    if (!assignment) assignment = somehow(item);
+    layout_.assign(item, *assignment);
+  }
+
   const Shape& shape_of(int item) const { return advice_.shapes[problem_.items[item].space]; }
 
   Load size_of(int item) const {
@@ -87,6 +107,7 @@ class GreedyPlacer {
       const int index = allowed[at];
       at = at + 1 < allowed.size() ? at + 1 : 0;
       const Rank& rank = problem_.ranks[index];
+      if (only_link_ && rank.ms_per_traffic_byte != *only_link_) continue;
       const Load added = rank.load(cost);
       const Load now = layout_.load(index);
       if (now.ms + added.ms > limit_ms || now.bytes + added.bytes > rank.room_bytes) continue;
@@ -126,7 +147,7 @@ class GreedyPlacer {
           cut_to_fit(layout_, item, axis, {limit_ms, style_.headroom * unit_.bytes}, budget_);
       if (roomy) return roomy;
     }
-    return cut_to_fit(layout_, item, axis, {limit_ms}, budget_);
+    return cut_to_fit(layout_, item, axis, {limit_ms, 0, only_link_}, budget_);
   }
 
   std::optional<Assignment> in_shape(int item, double limit_ms) {
@@ -196,6 +217,8 @@ class GreedyPlacer {
   Load unit_;                 // What an average rank has to give.
   double memory_weight_ = 0;  // Near 0 until memory is nearly full.
   size_t next_start_ = 0;
+  std::vector<std::optional<double>> links_;  // From choose_links().
+  std::optional<double> only_link_;           // For the item at hand.
 };
 
 }  // namespace

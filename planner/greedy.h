@@ -18,6 +18,10 @@ struct GreedyStyle {
   // How firmly a shard goes to the class of ranks where its price is least, against balance.
   double loyalty = 0;
   SpreadPolicy spreads;
+  // Items that may lie on any rank go last, each to the speed of link that choose_links() gives it.
+  bool follows_links = false;
+  // By item, if it is not null. Those that are placed in it stay as they are.
+  const std::vector<Assignment>* kept = nullptr;
 };
 
 // Places the largest items first, each in its advised shape on the ranks that it unbalances least.

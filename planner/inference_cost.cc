@@ -33,6 +33,10 @@ constexpr CostConstants kCpuCosts = {
     .inter_host_message_us = 300,
     .disk_read_us = 6,
     .host_read_gb_per_s = 20,
+    .call_ns = 0,
+    .request_us = 170,
+    .shard_call_us = 90,
+    .server_gb_per_s = 1,
 };
 constexpr CostConstants kA100Costs = {
     .shard_ns = 50,
@@ -54,15 +58,33 @@ constexpr CostConstants kA100Costs = {
     .inter_host_message_us = 25,
     .disk_read_us = 6,
     .host_read_gb_per_s = 20,
+    .call_ns = 0,
+    .request_us = 170,
+    .shard_call_us = 90,
+    .server_gb_per_s = 1,
 };
+
+// The topology whose times apply. The bytes are always those of the stated one.
+Topology as_priced(Topology topology, RanksInUse ranks) {
+  topology.world_size = ranks.count;
+  topology.local_world_size =
+      ranks.are_shard_servers ? 1 : std::min(topology.local_world_size, ranks.count);
+  // One process cannot span hosts. The nearest way of serving has one batch too.
+  const bool spans_hosts = topology.serving == Serving::kLocal &&
+                           topology.compute_device == DeviceType::kCpu && topology.host_count() > 1;
+  if (spans_hosts || ranks.are_shard_servers) topology.serving = Serving::kFrontEnd;
+  return topology;
+}
 
 class InferenceCostModel : public CostModel {
  public:
-  InferenceCostModel(const Topology& topology, const Model& model)
-      : topology_(topology),
+  InferenceCostModel(const Topology& topology, const Model& model, RanksInUse ranks)
+      : stated_(topology),
+        topology_(as_priced(topology, ranks)),
+        is_fleet_(ranks.are_shard_servers),
         costs_(effective_costs(topology)),
         batch_size_(model.batch_size),
-        cache_(model, topology, costs_),
+        cache_(model, topology_, costs_),
         spill_(topology, model.batch_size) {}
 
   ShardCost shard_cost(const TableConfig& table, ShardingType type,
@@ -72,8 +94,7 @@ class InferenceCostModel : public CostModel {
   }
 
   ShardCost replica_cost(const TableConfig& table, Replicas replicas, int rank) const override {
-    return cost_of(table, ShardingType::kReplicated,
-                   {.rows = table.rows(), .columns = table.embedding_dim}, replicas, rank);
+    return cost_of(table, ShardingType::kReplicated, whole_block(table), replicas, rank);
   }
 
   int64_t shared_bytes(const TableConfig& table, const Shard& shard) const override {
@@ -84,9 +105,8 @@ class InferenceCostModel : public CostModel {
   ShardCost with_storage(ShardCost cost, const TableConfig& table, const Shard& shard,
                          Replicas replicas) const override {
     if (!shard.storage.spills()) return cost;
-    cost.compute_ms +=
-        spill_.added_ms({&table, shard, shard_load(topology_, replicas, shard.rank).batches},
-                        spill_.cached_share(table, shard));
+    cost.compute_ms += spill_.added_ms({&table, shard, load_of(replicas, shard.rank).batches},
+                                       spill_.cached_share(table, shard));
     cost.bytes =
         saturating_add(cost.bytes - shared_bytes(table, {static_cast<const Block&>(shard)}),
                        shared_bytes(table, shard));
@@ -101,20 +121,19 @@ class InferenceCostModel : public CostModel {
     const ShardLayout layout = shard_layout(idle, block, topology_.resident_row_alignment());
     return saturating_add(
         layout.total_bytes - layout.remapping_offset,
-        shard_buffer_bytes(idle, ShardingType::kRowWise, block, topology_, batch_size_));
+        shard_buffer_bytes(idle, ShardingType::kRowWise, block, stated_, batch_size_));
   }
 
   RankCost rank_cost(int rank) const override {
     const int world = topology_.world_size;
     const int host_size = topology_.local_world_size;
-    if (world == 1 || ranks_share_threads()) return {};
+    if (is_fleet_) return {*costs_.shard_call_us * kMsPerUs, kMsPerNs / *costs_.server_gb_per_s};
+    if (world == 1 || rank >= world || ranks_share_threads()) return {};
     const double near_ms = kMsPerNs / *costs_.intra_host_gb_per_s;
     const double far_ms = kMsPerNs / *costs_.inter_host_gb_per_s;
-    // A header, ids and outputs; one process needs no header, and a shared batch sends no ids.
-    const int exchanges = serves(Serving::kLocal) || serves(Serving::kSameBatch) ? 2 : 3;
-    const double messages_ms =
-        exchanges * kMsPerUs *
-        (world > host_size ? *costs_.inter_host_message_us : *costs_.intra_host_message_us);
+    const double messages_ms = (header_exchanges() + data_exchanges()) * message_ms();
+    // The caller may be on any other GPU.
+    if (serves(Serving::kLocal)) return {messages_ms, world > host_size ? far_ms : near_ms};
     if (serves(Serving::kFrontEnd)) {
       if (rank == 0) return {messages_ms, 0};
       return {messages_ms, topology_.host_of(rank) == 0 ? near_ms : far_ms};
@@ -128,8 +147,45 @@ class InferenceCostModel : public CostModel {
     return serves(Serving::kLocal) && topology_.compute_device == DeviceType::kCpu;
   }
 
+  double predicted_ms(std::span<const ShardCost> ranks) const override {
+    if (is_fleet_) return 0;
+    // One caller sends every request and takes every response. Many callers share that work.
+    const bool has_one_caller = serves(Serving::kLocal) || serves(Serving::kFrontEnd);
+    const auto add = [](double& phase_ms, double rank_ms, bool take_turns) {
+      phase_ms = take_turns ? phase_ms + rank_ms : std::max(phase_ms, rank_ms);
+    };
+    double requests_ms = 0;
+    double lookups_ms = 0;
+    double responses_ms = 0;
+    for (int rank = 0; rank < topology_.world_size; ++rank) {
+      const ShardCost& own = ranks[rank];
+      const double ms_per_byte = rank_cost(rank).ms_per_traffic_byte;
+      add(requests_ms, own.request_bytes * ms_per_byte, has_one_caller);
+      add(lookups_ms, own.compute_ms, ranks_share_threads());
+      add(responses_ms, (own.traffic_bytes - own.request_bytes) * ms_per_byte, has_one_caller);
+    }
+    const double call_ms = *costs_.call_ns * kMsPerNs + lookups_ms;
+    if (topology_.world_size == 1 || ranks_share_threads()) return call_ms;
+    const double traffic_ms = requests_ms + responses_ms;
+    return call_ms + traffic_ms +
+           (header_exchanges() + (traffic_ms > 0 ? data_exchanges() : 0)) * message_ms();
+  }
+
  private:
   bool serves(Serving serving) const { return topology_.serving == serving; }
+
+  // One process needs no header, and a shared batch sends no ids.
+  int header_exchanges() const { return serves(Serving::kLocal) ? 0 : 1; }
+  int data_exchanges() const { return serves(Serving::kSameBatch) ? 1 : 2; }
+  double message_ms() const {
+    return kMsPerUs * (topology_.host_count() > 1 ? *costs_.inter_host_message_us
+                                                  : *costs_.intra_host_message_us);
+  }
+
+  ShardLoad load_of(Replicas replicas, int rank) const {
+    if (is_fleet_) replicas.on_rank_0 = false;
+    return shard_load(topology_, replicas, rank);
+  }
 
   double fixed_ms(const TableConfig& table) const {
     return kMsPerNs * *costs_.shard_ns * static_cast<double>(table.feature_names.size());
@@ -169,13 +225,14 @@ class InferenceCostModel : public CostModel {
   // With ids spread evenly over the table's rows.
   ShardCost cost_of(const TableConfig& table, ShardingType type, const Block& block,
                     Replicas replicas, int rank) const {
-    const ShardLoad load = shard_load(topology_, replicas, rank);
+    const ShardLoad load = load_of(replicas, rank);
     // In one process, replicas take their shares of a batch through the same cache.
     const double misses = cache_.read_miss_share(table, std::max(load.batches, 1.0));
     const double row_ns = id_ns(table, block.columns, misses);
     const double share = static_cast<double>(block.rows) / static_cast<double>(table.rows());
     double batch_ns = 0;
     double traffic_bytes = 0;
+    double request_bytes = 0;
     for (size_t f = 0; f < table.feature_names.size(); ++f) {
       const ShardRouting routing = expected_routing(table, f, block, topology_);
       const auto bags = static_cast<double>(table.bags_per_batch(f, batch_size_));
@@ -198,14 +255,17 @@ class InferenceCostModel : public CostModel {
           expected_message(routing, topology_.serving, bags / copies, ids / copies, share);
       batch_ns += copies * write_ns(message.response_rows, message.response_bytes);
       traffic_bytes += load.remote_callers * (message.request_bytes + message.response_bytes);
+      request_bytes += load.remote_callers * message.request_bytes;
     }
-    return {load.batches > 0 ? fixed_ms(table) + load.batches * batch_ns * kMsPerNs : 0,
-            traffic_bytes,
-            shard_footprint(table, type, {block}, topology_, batch_size_, replicas.count)
-                .total_bytes()};
+    return {
+        load.batches > 0 ? fixed_ms(table) + load.batches * batch_ns * kMsPerNs : 0, traffic_bytes,
+        shard_footprint(table, type, {block}, stated_, batch_size_, replicas.count).total_bytes(),
+        request_bytes};
   }
 
+  Topology stated_;
   Topology topology_;
+  bool is_fleet_;
   CostConstants costs_;
   int64_t batch_size_;
   CacheModel cache_;
@@ -222,8 +282,9 @@ CostConstants effective_costs(const Topology& topology) {
   return costs;
 }
 
-std::unique_ptr<CostModel> make_inference_cost_model(const Topology& topology, const Model& model) {
-  return std::make_unique<InferenceCostModel>(topology, model);
+std::unique_ptr<CostModel> make_inference_cost_model(const Topology& topology, const Model& model,
+                                                     RanksInUse ranks) {
+  return std::make_unique<InferenceCostModel>(topology, model, ranks);
 }
 
 }  // namespace shardwright

@@ -31,8 +31,14 @@ const Resident* Layout::find(int item, int rank) const {
 bool Layout::may_spread(int item) const {
   const SearchSpace& space = problem_->space_of(item);
   if (!space.spread || !space.whole) return space.spread.has_value();
-  return !space.spread->only_rank_0_serves &&
-         spread_items_ * problem_->world_size() < kMostSpreadShards;
+  return !space.spread->only_rank_0_serves && spread_shards_ < kMostSpreadShards;
+}
+
+bool Layout::has_met_spread_limit() const {
+  for (int item = 0; spread_shards_ >= kMostSpreadShards && item < problem_->item_count(); ++item) {
+    if (problem_->space_of(item).spread && assignments_[item].cut != Cut::kSpread) return true;
+  }
+  return false;
 }
 
 bool Layout::fits_memory() const {
@@ -49,7 +55,7 @@ double Layout::score_ms() const {
 void Layout::remove(int item) {
   const Assignment& old = assignments_[item];
   if (old.cut == Cut::kSpread) {
-    --spread_items_;
+    spread_shards_ -= problem_->shard_count(*problem_->space_of(item).spread);
     problem_->for_each_shard(*problem_->space_of(item).spread,
                              [&](int rank, Load load) { loads_[rank] = loads_[rank] - load; });
   }
@@ -75,7 +81,7 @@ void Layout::assign(int item, const Assignment& assignment) {
     own.pieces[0].size = 1;
   }
   if (own.cut == Cut::kSpread) {
-    ++spread_items_;
+    spread_shards_ += problem_->shard_count(*space.spread);
     problem_->for_each_shard(*space.spread,
                              [&](int rank, Load load) { loads_[rank] = loads_[rank] + load; });
   }

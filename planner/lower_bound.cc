@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "shardwright/planner/ellipsoid.h"
 
@@ -10,6 +11,7 @@ namespace shardwright::planning {
 namespace {
 
 constexpr double kPrecision = 1e-4;  // Of the bound, as a share of it.
+constexpr double kBranchPrecision = 2e-3;
 constexpr double kRounding = 1e-12;  // More than the sums here can be off by.
 
 double dot(const std::vector<double>& a, const std::vector<double>& b) {
@@ -95,13 +97,15 @@ LowerBound::LowerBound(const Problem& problem)
     : problem_(problem), by_link_(problem, classes_by_link(problem)) {}
 
 double LowerBound::bound_within(const Relaxation& relaxation, Market& market, Budget& budget) {
-  const std::vector<Supply> supplies = relaxation.supplies(market.slots);
+  const std::vector<Supply> supplies = relaxation.supplies(market.slots, market.spreads);
   std::vector<double> amounts;
   amounts.reserve(supplies.size());
   for (const Supply& supply : supplies) {
     amounts.push_back(supply.fixed + supply.per_ms * market.target_ms);
   }
-  const Bill bill = largest_bill(relaxation, amounts, market, budget);
+  market.is_sampled = relaxation.has_sample();
+  Bill bill = largest_bill(relaxation, amounts, market, budget);
+  if (std::exchange(market.is_sampled, false)) bill.usage = relaxation.demand(market, budget);
   return bill.usage.empty() ? kInfinity : break_even_ms(supplies, market.prices, bill.usage);
 }
 
@@ -117,24 +121,28 @@ bool LowerBound::memory_refutes(const Relaxation& relaxation, SlotRule slots, Bu
 
 // A refuted target raises the bound to it; one that stands becomes the ceiling. Either way the
 // break-even score is a good guess at where the two meet, so it is tried before the middle.
-void LowerBound::bisect(const Relaxation& relaxation, SlotRule slots, double ceiling_ms,
-                        Budget& budget) {
-  double target_ms = bound_ms_ * (1 + kPrecision);
-  while (bound_ms_ * (1 + 1.5 * kPrecision) < ceiling_ms && !budget.exhausted()) {
-    Market market = relaxation.open_market(target_ms, slots, budget);
+double LowerBound::bisect(const Relaxation& relaxation, SlotRule slots, const Branch& branch,
+                          double ceiling_ms, Budget& budget) {
+  const bool has_all_plans = branch.spreads.most_ms == kInfinity;
+  const double precision = has_all_plans ? kPrecision : kBranchPrecision;
+  double bound_ms = branch.bound_ms;
+  double target_ms = bound_ms * (1 + precision);
+  while (bound_ms * (1 + 1.5 * precision) < ceiling_ms && !budget.exhausted()) {
+    Market market = relaxation.open_market(target_ms, slots, budget, branch.spreads);
     const double even_ms = bound_within(relaxation, market, budget);
-    const double before_ms = bound_ms_;
-    bound_ms_ = std::max(bound_ms_, std::min(even_ms, target_ms));
+    const double before_ms = bound_ms;
+    bound_ms = std::max(bound_ms, std::min(even_ms, target_ms));
     if (even_ms <= target_ms) ceiling_ms = target_ms;
-    if (&relaxation == &by_link_ && slots.per_rank == 0 && even_ms <= target_ms * 1.05 &&
-        (!budget.exhausted() || guide_prices_.empty())) {
+    if (has_all_plans && &relaxation == &by_link_ && slots.per_rank == 0 &&
+        even_ms <= target_ms * 1.05 && (!budget.exhausted() || guide_prices_.empty())) {
       guide_prices_ = market.prices;
     }
-    const double middle_ms = std::min(std::midpoint(bound_ms_, ceiling_ms), 2 * bound_ms_);
-    const double guess_ms = even_ms * (1 + kPrecision);
-    target_ms = even_ms > before_ms && guess_ms < std::min(ceiling_ms, 8 * bound_ms_) ? guess_ms
-                                                                                      : middle_ms;
+    const double middle_ms = std::min(std::midpoint(bound_ms, ceiling_ms), 2 * bound_ms);
+    const double guess_ms = even_ms * (1 + precision);
+    target_ms =
+        even_ms > before_ms && guess_ms < std::min(ceiling_ms, 8 * bound_ms) ? guess_ms : middle_ms;
   }
+  return bound_ms;
 }
 
 void LowerBound::establish(Budget& budget) {
@@ -150,7 +158,7 @@ void LowerBound::establish(Budget& budget) {
 
   // A bound that keeps doubling has met a shortage of memory that was too slight to prove above.
   constexpr double kMostGrowth = 1e9;
-  if (bound_ms_ > 0) bisect(by_link_, {}, bound_ms_ * kMostGrowth, budget);
+  if (bound_ms_ > 0) bound_ms_ = bisect(by_link_, {}, {bound_ms_}, bound_ms_ * kMostGrowth, budget);
 }
 
 // Slots tell most when a rank holds few shards, or an equal number of like ones.
@@ -172,6 +180,33 @@ std::vector<SlotRule> LowerBound::slot_rules(bool for_time) const {
   return rules;
 }
 
+// A threshold tells most where it is the time of the smallest shard that many items can have.
+std::vector<SlotRule> LowerBound::threshold_rules() const {
+  const Rank& rank = problem_.ranks.back();
+  std::vector<std::pair<double, double>> items;  // That time, and the time of the whole.
+  double total_ms = 0;
+  for (const Item& item : problem_.items) {
+    const SearchSpace& space = problem_.spaces[item.space];
+    if (!space.whole) continue;
+    const std::optional<ColumnCuts>& cuts = space.columns;
+    const ShardCost& least = cuts ? cuts->cost(round_up(cuts->least, cuts->step)) : *space.whole;
+    items.emplace_back(rank.load(least).ms, rank.load(*space.whole).ms);
+    total_ms += items.back().second;
+  }
+  std::ranges::sort(items);
+  std::vector<SlotRule> rules;
+  double below_ms = 0;
+  double quantile = 0.1;
+  for (const auto& [least_ms, whole_ms] : items) {
+    below_ms += whole_ms;
+    if (below_ms < quantile * total_ms) continue;
+    quantile += 0.3;
+    if (least_ms > (rules.empty() ? 0 : rules.back().threshold))
+      rules.push_back({1, false, least_ms});
+  }
+  return rules;
+}
+
 void LowerBound::tighten(double score_ms, Budget& budget) {
   const Relaxation finest(problem_, finest_classes(problem_));
   const bool has_plan = score_ms < kInfinity;
@@ -185,7 +220,7 @@ void LowerBound::tighten(double score_ms, Budget& budget) {
                bound_within(relaxation, market, part) > market.target_ms) {
       bound_ms_ = score_ms;
     } else if (bound_ms_ > 0) {
-      bisect(relaxation, slots, score_ms, part);
+      bound_ms_ = bisect(relaxation, slots, {bound_ms_}, score_ms, part);
     }
     budget.spend(part.spent());
   };
@@ -194,22 +229,61 @@ void LowerBound::tighten(double score_ms, Budget& budget) {
   for (const SlotRule slots : slot_rules(has_plan)) attempt(by_link_, slots);
 }
 
+// It always works on the branch with the lowest bound, since only that one counts.
+void LowerBound::branch_on_spreads(double score_ms, Budget& budget) {
+  double most_ms = 0;
+  for (const Item& item : problem_.items) {
+    const std::optional<Spread>& spread = problem_.spaces[item.space].spread;
+    if (spread) most_ms += common_ms(*spread);
+  }
+  if (most_ms == 0 || bound_ms_ == 0 || problem_.sums_ranks) return;
+  std::vector<SlotRule> rules = threshold_rules();
+  std::ranges::copy(slot_rules(true), std::back_inserter(rules));
+  std::vector<Branch> branches = {{bound_ms_, {0, std::min(most_ms * (1 + 1e-9), score_ms)}}};
+  const auto lowest = [&] { return std::ranges::min_element(branches, {}, &Branch::bound_ms); };
+  while (!budget.exhausted()) {
+    Branch& branch = *lowest();
+    const auto [least_ms, highest_ms] = branch.spreads;
+    const double width = (highest_ms - least_ms) / score_ms;
+    if (width < kBranchPrecision || branch.bound_ms * (1 + 2 * kBranchPrecision) >= score_ms) break;
+    if (width < 0.1) {
+      for (auto rule = rules.begin(); rule != rules.end(); ++rule) {
+        const double before_ms = branch.bound_ms;
+        branch.bound_ms = bisect(by_link_, *rule, branch, score_ms, budget);
+        // The rule that helped here is the likeliest to help the next branch.
+        if (branch.bound_ms > before_ms) std::rotate(rules.begin(), rule, rule + 1);
+        if (&*lowest() != &branch) break;
+      }
+      if (&*lowest() != &branch) continue;
+    }
+    Branch upper = branch;
+    branch.spreads.most_ms = upper.spreads.least_ms = std::midpoint(least_ms, highest_ms);
+    for (Branch* half : {&branch, &upper})
+      half->bound_ms = bisect(by_link_, {}, *half, score_ms, budget);
+    branches.push_back(upper);
+  }
+  bound_ms_ = lowest()->bound_ms;
+}
+
+std::vector<Load> LowerBound::rank_prices() const {
+  std::vector<Load> prices(problem_.ranks.size(), {.ms = 1});
+  if (link_count() == 1 || guide_prices_.empty()) return prices;
+  const double dearest = std::ranges::max(std::span(guide_prices_).first(link_count()));
+  if (dearest <= 0) return prices;
+  for (const RankGroup& group : by_link_.classes().by_set[0]) {
+    for (const int rank : group.positions) {
+      prices[rank] = {std::max(guide_prices_[group.class_index] / dearest, 1e-3),
+                      guide_prices_[link_count() + group.class_index] / dearest};
+    }
+  }
+  return prices;
+}
+
 Advice LowerBound::advise(double target_ms, double memory_price_scale, Budget& budget) const {
   Market market = by_link_.open_market(target_ms, {}, budget);
   if (!guide_prices_.empty()) market.prices = guide_prices_;
-  Advice advice{.prices = std::vector<Load>(problem_.ranks.size(), {.ms = 1})};
-  const double dearest =
-      *std::max_element(market.prices.begin(), market.prices.begin() + link_count());
-  for (const RankGroup& group : by_link_.classes().by_set[0]) {
-    double& byte_price = market.prices[link_count() + group.class_index];
-    if (link_count() > 1 && dearest > 0) {
-      const double ms_price = std::max(market.prices[group.class_index] / dearest, 1e-3);
-      for (const int rank : group.positions) advice.prices[rank] = {ms_price, byte_price / dearest};
-    }
-    byte_price *= memory_price_scale;
-  }
-  advice.shapes = by_link_.shapes(market, budget);
-  return advice;
+  for (int c = 0; c < link_count(); ++c) market.prices[link_count() + c] *= memory_price_scale;
+  return {by_link_.shapes(market, budget), rank_prices()};
 }
 
 }  // namespace shardwright::planning

@@ -9,6 +9,12 @@ double certified_gap(const PlanEstimate& estimate) {
   return estimate.score_ms / estimate.lower_bound_ms - 1;
 }
 
+double score_lost(const PlanResult& result) {
+  const double score_ms = result.plan->estimate->score_ms;
+  const double other_ms = result.movement ? result.movement->fresh_score_ms : result.best_score_ms;
+  return score_ms > other_ms ? score_ms / other_ms - 1 : 0;
+}
+
 std::string describe_no_plan(const PlanResult& result) {
   const bool proved = result.verdict == Verdict::kImpossible;
   std::string text = fmt::format("no plan fits ({}): {}\n  Options {}: {}.",

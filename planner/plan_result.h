@@ -41,16 +41,30 @@ struct Diagnosis {
   std::vector<Remedy> remedies;
 };
 
+// What a plan changes in the previous one. New tables are not counted.
+struct Movement {
+  int64_t bytes = 0;   // That ranks did not hold before, and so must load.
+  int64_t tables = 0;  // With such bytes.
+  int64_t kept_bytes = 0;
+  double fresh_score_ms = 0;  // Of the plan that would be made without the previous one.
+};
+
 struct PlanResult {
   Verdict verdict = Verdict::kNotFound;
   std::optional<ShardingPlan> plan;  // With its estimate. Present if the verdict is kPlanned.
   std::string options_covered;       // What the lower bound, or "impossible", ranges over.
   std::vector<std::string> warnings;
-  Diagnosis diagnosis;  // Empty if there is a plan.
+  Diagnosis diagnosis;       // Empty if there is a plan.
+  double best_score_ms = 0;  // Of the fastest plan found, which the tolerance is a share of.
+  std::optional<Movement> movement;  // If the options had a previous plan.
 };
 
 // How much slower than the best plan this one can be, as a share of the lower bound.
 double certified_gap(const PlanEstimate& estimate);
+
+// For a result that has a plan: how far its score is above that of a fresh plan if there was a
+// previous one, or else the best found. As a share of that.
+double score_lost(const PlanResult& result);
 
 // The verdict, the cause and the remedies, on several lines with no final newline.
 std::string describe_no_plan(const PlanResult& result);

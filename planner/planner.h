@@ -13,13 +13,22 @@
 
 namespace shardwright {
 
-// Throws if the effort is out of range.
+// Throws if the effort or the tolerance is out of range.
 void check_planner_options(const PlannerOptions& options);
+
+// Completes a topology. A world size that it does not state is the previous plan's, or else the
+// pinned plan's.
+Topology topology_for_options(Topology topology, const PlannerOptions& options);
 
 // `topology` is a completed one. That no plan fits is a result. Throws if the options, a pinned
 // plan among them, are invalid.
 PlanResult plan_model(const Model& model, const Topology& topology,
                       const PlannerOptions& options = {});
+
+// The fewest ranks on which a short search does as well as the plan of `result`, or comes within 2%
+// of its best score. Unset if every rank has batches of its own, and so cannot stay idle.
+std::optional<int> count_ranks_worth_using(const Model& model, const Topology& topology,
+                                           const PlannerOptions& options, const PlanResult& result);
 
 struct FewestRanks {
   Topology topology;       // With the fewest ranks on which a plan was found.

@@ -9,6 +9,7 @@
 
 #include "shardwright/core/error.h"
 #include "shardwright/core/id_index.h"
+#include "shardwright/core/limits.h"
 #include "shardwright/core/plan_check.h"
 #include "shardwright/planner/compatibility.h"
 
@@ -64,17 +65,16 @@ Placement place_pinned(const Model& model, Topology topology, ShardingPlan pinne
   return placement;
 }
 
-std::vector<Rank> make_ranks(const Problem& problem, const Model& model, const Topology& topology) {
-  const PlanEstimate pinned =
-      estimate_placement(*problem.costs, model, topology.world_size, problem.pinned);
+std::vector<Rank> make_ranks(const Problem& problem, const Topology& topology, int count) {
   std::vector<Rank> ranks;
-  ranks.reserve(topology.world_size);
-  for (int rank = 0; rank < topology.world_size; ++rank) {
+  ranks.reserve(count);
+  for (int rank = 0; rank < count; ++rank) {
     const int64_t capacity = topology.capacity_bytes(rank);
-    ranks.push_back({pinned.ranks[rank].time_ms, problem.costs->rank_cost(rank).ms_per_traffic_byte,
-                     capacity == kUnlimited
-                         ? kInfinity
-                         : static_cast<double>(capacity - pinned.ranks[rank].bytes)});
+    const ShardCost& pinned = problem.pinned_costs[rank];
+    const auto [messages_ms, ms_per_byte] = problem.costs->rank_cost(rank);
+    ranks.push_back(
+        {messages_ms + pinned.compute_ms + pinned.traffic_bytes * ms_per_byte, ms_per_byte,
+         capacity == kUnlimited ? kInfinity : static_cast<double>(capacity - pinned.bytes)});
   }
   return ranks;
 }
@@ -154,13 +154,26 @@ class ItemMaker {
   std::map<std::vector<int>, int> sets_;
 };
 
+void check_shard_count(const Problem& problem) {
+  int64_t shards = 0;
+  for (const TablePlacement& placed : problem.pinned) shards += std::ssize(placed.shards);
+  for (const Item& item : problem.items) {
+    const SearchSpace& space = problem.spaces[item.space];
+    shards +=
+        !space.whole && space.spread ? problem.shard_count(*space.spread) : std::ssize(item.tables);
+  }
+  if (shards <= kMaxShards) return;
+  refuse("the constraints force {} shards on {} ranks, but the limit for a plan is {}", shards,
+         problem.world_size(), kMaxShards);
+}
+
 TablePlacement place_table(const Problem& problem, const TableConfig& table,
                            const SearchSpace& space, Assignment assignment) {
   if (assignment.cut == Cut::kSpread) {
     const Spread& spread = *space.spread;
     return {spread.type, even_shards(table, spread.type, problem.rank_sets[spread.rank_set])};
   }
-  Block block{.rows = table.rows(), .columns = table.embedding_dim};
+  Block block = whole_block(table);
   if (assignment.pieces.size() == 1) {
     return {*whole_type(table, problem.rules), {{block, assignment.pieces[0].rank}}};
   }
@@ -200,23 +213,27 @@ int64_t Problem::most_rows(const SearchSpace& space, double bytes) const {
 }
 
 Problem make_problem(const Model& model, const Topology& topology, const PlannerOptions& options,
-                     const CachedShares& shares) {
+                     const CachedShares& shares, int ranks_in_use) {
+  if (ranks_in_use == 0) ranks_in_use = topology.world_size;
   const bool torchrec_costs = options.cost_model == CostModelKind::kTorchRec;
   Problem problem{
       .tables = list_tables(model),
-      .costs = with_cached_shares(make_cost_model(options.cost_model, topology, model), topology,
-                                  shares),
+      .costs = with_cached_shares(
+          make_cost_model(options.cost_model, topology, model, ranks_in_use), topology, shares),
       .rules = {.device = topology.compute_device,
                 .world_size = topology.world_size,
                 .torchrec_compatible = options.torchrec_compatible || torchrec_costs,
-                .column_multiple = torchrec_costs ? 4 : 1},
+                .column_multiple = column_multiple_of(options.cost_model),
+                .has_idle_ranks = ranks_in_use < topology.world_size},
   };
   problem.pinned = options.pinned ? place_pinned(model, topology, *options.pinned,
                                                  problem.rules.torchrec_compatible)
                                   : Placement(problem.tables.size());
   problem.sums_ranks = problem.costs->ranks_share_threads();
-  problem.ranks = make_ranks(problem, model, topology);
+  problem.pinned_costs = rank_costs(*problem.costs, model, topology.world_size, problem.pinned);
+  problem.ranks = make_ranks(problem, topology, ranks_in_use);
   ItemMaker(problem).run(shares);
+  check_shard_count(problem);
   return problem;
 }
 

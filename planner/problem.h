@@ -50,11 +50,16 @@ enum class Cut { kWhole, kColumns, kRows, kSpread };
 struct Piece {
   int rank = 0;
   int64_t size = 0;  // Columns or rows, by the cut. 1 for a whole item.
+
+  bool operator==(const Piece&) const = default;
 };
 
 struct Assignment {
   Cut cut = Cut::kWhole;
   std::vector<Piece> pieces;  // On different ranks. None for a spread.
+
+  bool is_placed() const { return cut == Cut::kSpread || !pieces.empty(); }
+  bool operator==(const Assignment&) const = default;
 };
 
 // It fits every rank's memory.
@@ -66,9 +71,10 @@ struct Solution {
 // Refers to the Model that it was made from.
 struct Problem {
   std::vector<TableRef> tables;
-  std::unique_ptr<CostModel> costs;
+  std::shared_ptr<const CostModel> costs;
   SearchRules rules;
-  Placement pinned;  // No shards for a table that is free.
+  Placement pinned;                     // No shards for a table that is free.
+  std::vector<ShardCost> pinned_costs;  // By rank.
 
   bool sums_ranks = false;  // The score is the sum of the ranks' times, not the longest.
   std::vector<Rank> ranks;
@@ -88,6 +94,8 @@ struct Problem {
   // The tallest row shard, short of the whole table, within these bytes.
   int64_t most_rows(const SearchSpace& space, double bytes) const;
 
+  int64_t shard_count(const Spread& spread) const { return std::ssize(rank_sets[spread.rank_set]); }
+
   // Calls visit(rank, load) for each shard of the spread.
   template <typename Visit>
   void for_each_shard(const Spread& spread, const Visit& visit) const {
@@ -106,9 +114,15 @@ inline int64_t extent(const SearchSpace& space, Cut cut) {
   return cut == Cut::kRows ? space.table->rows() : 1;
 }
 
-// Throws if the pinned plan is invalid for any reason but memory.
+// TorchRec's planner cuts columns only in these.
+inline int64_t column_multiple_of(CostModelKind kind) {
+  return kind == CostModelKind::kTorchRec ? 4 : 1;
+}
+
+// Throws if the pinned plan is invalid for any reason but memory, or if the constraints force more
+// shards than a plan may have. `ranks_in_use` is as for make_cost_model(), and has the pinned ones.
 Problem make_problem(const Model& model, const Topology& topology, const PlannerOptions& options,
-                     const CachedShares& shares = {});
+                     const CachedShares& shares = {}, int ranks_in_use = 0);
 
 Placement to_placement(const Problem& problem, const Solution& solution);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 namespace shardwright::planning {
@@ -33,7 +34,33 @@ Load least_shard(const Spread& spread, const RankGroup& group) {
   return least;
 }
 
+// One from each run of spaces that are alike in size.
+std::vector<std::pair<size_t, int>> sample_spaces(const Problem& problem,
+                                                  const std::vector<int>& items_per_space) {
+  constexpr size_t kSampleSize = 500;
+  const size_t count = problem.spaces.size();
+  if (count < 5 * kSampleSize) return {};
+  std::vector<size_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(
+      order, {}, [&](size_t m) { return problem.spaces[m].whole.value_or(ShardCost{}).bytes; });
+  std::vector<std::pair<size_t, int>> sample;
+  for (size_t run = 0; run < kSampleSize; ++run) {
+    const size_t begin = run * count / kSampleSize;
+    const size_t end = (run + 1) * count / kSampleSize;
+    sample.emplace_back(order[std::midpoint(begin, end)], 0);
+    for (size_t i = begin; i < end; ++i) sample.back().second += items_per_space[order[i]];
+  }
+  return sample;
+}
+
 }  // namespace
+
+double common_ms(const Spread& spread) {
+  if (spread.rank_set != 0) return 0;
+  const auto compute_ms = [](const Spread::Run& run) { return run.cost.compute_ms; };
+  return compute_ms(std::ranges::min(spread.runs, {}, compute_ms));
+}
 
 // Finds the cheapest option of one search space after another.
 class Relaxation::Shopper {
@@ -76,6 +103,7 @@ class Relaxation::Shopper {
   const Shape& shape() const { return shape_; }
 
   void add_usage(double items, std::vector<double>& usage) const {
+    if (shape_.cut == Cut::kSpread) usage[spread_resource()] += items * spread_ms_;
     for (const Purchase& purchase : basket_) {
       const int index = purchase.group->class_index;
       const Load load = purchase.group->best.load(purchase.cost);
@@ -89,9 +117,12 @@ class Relaxation::Shopper {
  private:
   int time_resource(int class_index) const { return problem_.sums_ranks ? 0 : class_index; }
 
+  size_t spread_resource() const { return market_.prices.size() - 2; }
+
   Load room_in(const RankGroup& group) const {
-    return Load{limit_ms_ - group.best.base_ms, group.best.room_bytes} -
-           market_.reserved[group.class_index];
+    const Load reserved = market_.reserved[group.class_index];
+    return {limit_ms_ - group.best.base_ms - std::max(reserved.ms, market_.spreads.least_ms),
+            group.best.room_bytes - reserved.bytes};
   }
 
   double slots(int class_index, Load load) const {
@@ -101,6 +132,10 @@ class Relaxation::Shopper {
     const double used = rule.by_bytes ? load.bytes : load.ms;
     const double room = rule.by_bytes ? left.bytes : left.ms;
     if (used <= 0) return 0;
+    if (const double least = std::min(rule.threshold, room / 2); least > 0) {
+      if (used < least) return 0;
+      return used > (room - least) * kLenience ? 1 : used / (room * kLenience);
+    }
     return std::max(std::ceil((rule.per_rank + 1) * used / (room * kLenience)) - 1, 0.0);
   }
 
@@ -122,6 +157,16 @@ class Relaxation::Shopper {
     Offer best;
     for (const RankGroup& group : *groups_) {
       const double asked = price(group, cost);
+      if (asked < best.price) best = {asked, &group};
+    }
+    return best;
+  }
+
+  // Whether or not they fit.
+  Offer best_offer_of_bytes(int64_t bytes) const {
+    Offer best;
+    for (const RankGroup& group : *groups_) {
+      const double asked = price_without_slots(group, {.bytes = static_cast<double>(bytes)});
       if (asked < best.price) best = {asked, &group};
     }
     return best;
@@ -156,7 +201,11 @@ class Relaxation::Shopper {
 
   void consider_spread(const Spread& spread, bool is_reserved) {
     scratch_.clear();
-    double total = 0;
+    spread_ms_ = common_ms(spread);
+    if (spread_ms_ > market_.spreads.most_ms * kLenience) return;
+    // Its own time may be part of what the range has set aside.
+    is_reserved |= spread_ms_ > 0 && market_.spreads.least_ms > 0;
+    double total = spread_ms_ * market_.prices[spread_resource()];
     for (const RankGroup& group : classes_.by_set[spread.rank_set]) {
       for (const Spread::Run& run : spread.runs) {
         const double count = group.count_within(run);
@@ -174,33 +223,42 @@ class Relaxation::Shopper {
     basket_.swap(scratch_);
   }
 
-  // Pays for the fewest shards that could hold the rows, and for the rows, each where cheapest.
+  // Pays for the fewest shards that could hold the rows, where shards are cheapest. The rows go to
+  // one group, and also pay whatever more the shards that they fill cost there.
   void consider_rows(const SearchSpace& space, const std::vector<int64_t>& most_rows) {
     const RowCuts& cuts = *space.rows;
     const auto rows = static_cast<double>(space.table->rows());
-    Offer shard;
+    const Offer shard = best_offer(cuts.per_shard);
+    const Offer rounding = best_offer_of_bytes(cuts.rounding_bytes);
+    ShardCost all_rows = cuts.all_rows;
+    all_rows.bytes -= cuts.rounding_bytes;
     Offer contents;
+    double filled_shards = 0;
     double tallest = 0;
     double room_rows = 0;
     for (size_t g = 0; g < groups_->size(); ++g) {
       const RankGroup& group = (*groups_)[g];
       const double asked = price(group, cuts.per_shard);
       if (asked == kInfinity) continue;
-      const Load all = group.best.load(cuts.all_rows);
+      const Load all = group.best.load(all_rows);
       const double spare_ms = room_in(group).ms - group.best.load(cuts.per_shard).ms;
       auto height = static_cast<double>(most_rows[g]);
       if (all.ms > 0) height = std::min(height, std::floor(spare_ms / all.ms * rows * kLenience));
       if (height < 1) continue;
       tallest = std::max(tallest, height);
       room_rows += height * group.count();
-      if (asked < shard.price) shard = {asked, &group};
-      const double filled = price_without_slots(group, all);
-      if (filled < contents.price) contents = {filled, &group};
+      const double filled = price_without_slots(group, all) + (asked - shard.price) * rows / height;
+      if (filled >= contents.price) continue;
+      contents = {filled, &group};
+      filled_shards = rows / height;
     }
     if (room_rows * kLenience < rows) return;
     const double count = std::max(std::ceil(rows / tallest / kLenience), 2.0);
-    consider(Cut::kRows, count * shard.price + contents.price,
-             {{shard.group, cuts.per_shard, count}, {contents.group, cuts.all_rows, 1, false}});
+    consider(Cut::kRows, count * shard.price + contents.price + rounding.price,
+             {{shard.group, cuts.per_shard, count - filled_shards},
+              {contents.group, cuts.per_shard, filled_shards},
+              {contents.group, all_rows, 1, false},
+              {rounding.group, {.bytes = cuts.rounding_bytes}, 1, false}});
   }
 
   // A knapsack over widths, in steps; the last shard takes the columns that are left.
@@ -253,6 +311,7 @@ class Relaxation::Shopper {
   double best_price_ = kInfinity;
   Shape shape_;
   std::vector<Purchase> basket_;
+  double spread_ms_ = 0;  // The common_ms() of the search space at hand.
 
   std::vector<Purchase> scratch_;
   std::vector<double> single_;    // By steps: the price of one shard that wide.
@@ -265,6 +324,7 @@ Relaxation::Relaxation(const Problem& problem, RankClasses classes)
       items_per_space_(problem.spaces.size()),
       most_rows_(problem.spaces.size()) {
   for (const Item& item : problem.items) ++items_per_space_[item.space];
+  sample_ = sample_spaces(problem, items_per_space_);
   for (size_t m = 0; m < problem.spaces.size(); ++m) {
     const SearchSpace& space = problem.spaces[m];
     if (!space.rows) continue;
@@ -274,9 +334,10 @@ Relaxation::Relaxation(const Problem& problem, RankClasses classes)
   }
 }
 
-std::vector<Supply> Relaxation::supplies(SlotRule slots) const {
+std::vector<Supply> Relaxation::supplies(SlotRule slots, SpreadRange spreads) const {
   const int count = classes_.count();
-  std::vector<Supply> result(2 * count + 1);
+  std::vector<Supply> result(2 * count + 2);
+  if (spreads.most_ms < kInfinity) result[result.size() - 2].fixed = spreads.most_ms;
   for (int c = 0; c < count; ++c) {
     Supply& time = result[problem_.sums_ranks ? 0 : c];
     time.fixed -= classes_.totals[c].ms;
@@ -287,9 +348,11 @@ std::vector<Supply> Relaxation::supplies(SlotRule slots) const {
   return result;
 }
 
-Market Relaxation::open_market(double target_ms, SlotRule slots, Budget& budget) const {
+Market Relaxation::open_market(double target_ms, SlotRule slots, Budget& budget,
+                               SpreadRange spreads) const {
   Market market{.target_ms = target_ms,
                 .slots = slots,
+                .spreads = spreads,
                 .must_spread = std::vector<bool>(problem_.spaces.size()),
                 .reserved = std::vector<Load>(classes_.count())};
   for (const Supply& supply : supplies(slots)) market.prices.push_back(supply.per_ms > 0 ? 1 : 0);
@@ -318,9 +381,10 @@ Market Relaxation::open_market(double target_ms, SlotRule slots, Budget& budget)
 std::vector<double> Relaxation::demand(const Market& market, Budget& budget) const {
   std::vector<double> usage(market.prices.size());
   Shopper shopper(*this, market, budget);
-  for (size_t m = 0; m < problem_.spaces.size(); ++m) {
+  for (size_t i = 0; i < (market.is_sampled ? sample_.size() : problem_.spaces.size()); ++i) {
+    const auto [m, items] = market.is_sampled ? sample_[i] : std::pair(i, items_per_space_[i]);
     if (!shopper.shop(m)) return {};
-    shopper.add_usage(items_per_space_[m], usage);
+    shopper.add_usage(items, usage);
   }
   return usage;
 }

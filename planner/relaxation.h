@@ -5,11 +5,13 @@
 // resources, and let each table buy its cheapest option whose shards each fit. If the bill exceeds
 // the worth of the supply, there is no such plan.
 //
-// The resources are the time of each class of ranks, the memory of each class, and slots.
+// The resources are the time of each class of ranks, the memory of each class, the time that
+// spreads take of every rank, and slots.
 
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "shardwright/planner/budget.h"
@@ -23,12 +25,27 @@ namespace shardwright::planning {
 struct SlotRule {
   int per_rank = 0;  // 0: slots are not counted.
   bool by_bytes = false;
+  // Another rule, for one slot. A shard below this time or these bytes takes none. One that leaves
+  // less than this of a rank takes the whole slot, and any other its share of the rank.
+  double threshold = 0;
 };
+
+// Limits a market to the plans whose spreads together take this much of every rank.
+struct SpreadRange {
+  double least_ms = 0;
+  double most_ms = kInfinity;
+};
+
+// What an item's spread takes of every rank, at least.
+double common_ms(const Spread& spread);
 
 struct Market {
   double target_ms = kInfinity;
   SlotRule slots;
+  SpreadRange spreads;
   std::vector<double> prices;  // By resource.
+  // If so, demand is estimated from a sample of the items. That finds prices, but proves nothing.
+  bool is_sampled = false;
 
   // A table that can only be spread takes its part of every rank, which other shards cannot count
   // on.
@@ -61,11 +78,13 @@ class Relaxation {
   Relaxation(const Problem& problem, RankClasses classes);
 
   const RankClasses& classes() const { return classes_; }
+  bool has_sample() const { return !sample_.empty(); }
   // By resource. One that does not exist has no supply.
-  std::vector<Supply> supplies(SlotRule slots) const;
+  std::vector<Supply> supplies(SlotRule slots, SpreadRange spreads = {}) const;
 
   // A market in which time costs the same everywhere, and the rest is free.
-  Market open_market(double target_ms, SlotRule slots, Budget& budget) const;
+  Market open_market(double target_ms, SlotRule slots, Budget& budget,
+                     SpreadRange spreads = {}) const;
 
   // How much of each resource all items use at their cheapest. Empty if an item has no option.
   std::vector<double> demand(const Market& market, Budget& budget) const;
@@ -80,6 +99,8 @@ class Relaxation {
   const Problem& problem_;
   RankClasses classes_;
   std::vector<int> items_per_space_;
+  // Of a problem with very many search spaces: a few, each with the items that it stands for.
+  std::vector<std::pair<size_t, int>> sample_;
   // By search space, then by group of its rank set: the tallest row shard that fits in memory.
   std::vector<std::vector<int64_t>> most_rows_;
 };

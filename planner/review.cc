@@ -68,13 +68,19 @@ PlanReview review_plan(const Model& model, const Topology& topology, const Shard
     // That is a violation by now, and TorchRec has no formula for it.
     if (torchrec_costs && placed.sharding_type == ShardingType::kReplicated) placed.shards.clear();
   }
-  review.estimate = estimate_placement(*make_cost_model(options.cost_model, topology, model), model,
-                                       topology.world_size, review.placement);
+  review.estimate = score_placement(options.cost_model, topology, model, review.placement).estimate;
   if (torchrec_costs) {
     check_torchrec_bytes(topology, review);
     warn_of_real_bytes(model, topology, review);
   } else if (!options.torchrec_compatible) {
     review.warnings = warn_of_ties_apart(model, review.placement);
+  }
+  if (options.cost_model == CostModelKind::kInference && topology.serving == Serving::kLocal &&
+      topology.host_count() > 1) {
+    review.warnings.push_back(fmt::format(
+        "the ranks are on {} hosts, which one process cannot span, so the links between hosts are "
+        "priced for a single caller; state serving as per_rank, front_end or same_batch",
+        topology.host_count()));
   }
   return review;
 }

@@ -88,9 +88,10 @@ RowCuts row_cuts(const TableConfig& table, const CostModel& costs) {
   const double row_traffic_bytes = (high.traffic_bytes - low.traffic_bytes) / span;
   const int64_t overhead_bytes = costs.row_shard_overhead_bytes(table);
   const int64_t whole_bytes = row_shard_cost(table, table.rows(), costs).bytes;
+  const int64_t rows_bytes = std::max<int64_t>(whole_bytes - overhead_bytes, 0);
   return {{low.compute_ms - row_ms, low.traffic_bytes - row_traffic_bytes, overhead_bytes},
-          {row_ms * rows, row_traffic_bytes * rows,
-           std::max<int64_t>(whole_bytes - overhead_bytes, 0)}};
+          {row_ms * rows, row_traffic_bytes * rows, rows_bytes},
+          std::clamp<int64_t>(low.bytes - overhead_bytes, 0, rows_bytes)};
 }
 
 // Empty if rows would land on a rank that the table may not use.
@@ -153,7 +154,7 @@ std::optional<ShardingType> whole_type(const TableConfig& table, const SearchRul
 
 ShardCost whole_cost(const TableConfig& table, ShardingType type, const CostModel& costs) {
   if (type == kReplicated) return costs.replica_cost(table, {}, 0);
-  return costs.shard_cost(table, type, {.rows = table.rows(), .columns = table.embedding_dim});
+  return costs.shard_cost(table, type, whole_block(table));
 }
 
 SearchSpace make_search_space(const TableConfig& table, int rank_set, std::span<const int> ranks,
@@ -166,12 +167,18 @@ SearchSpace make_search_space(const TableConfig& table, int rank_set, std::span<
   }
   if (may_use(table, kRowWise, rules)) {
     if (rules.torchrec_compatible) {
-      space.spread = even_row_split(table, ranks, rules.world_size, costs);
+      if (!rules.has_idle_ranks)
+        space.spread = even_row_split(table, ranks, rules.world_size, costs);
     } else if (ranks.size() > 1 && table.rows() > 1) {
       space.rows = row_cuts(table, costs);
     }
   }
-  if (may_use(table, kReplicated, rules)) space.spread = replicas(table, rank_set, ranks, costs);
+  // A table that must be replicated goes to all its allowed ranks, so none of those is idle.
+  const std::optional<std::vector<int>>& allowed = table.constraints.ranks;
+  const bool misses_ranks =
+      rules.has_idle_ranks && (!allowed || std::ranges::max(*allowed) > ranks.back());
+  if (may_use(table, kReplicated, rules) && (space.whole || !misses_ranks))
+    space.spread = replicas(table, rank_set, ranks, costs);
   return space;
 }
 

@@ -18,7 +18,8 @@ struct SearchRules {
   int world_size = 1;
   bool torchrec_compatible = false;
   int64_t column_multiple = 1;
-  int64_t most_widths = 0;  // A table with more possible widths gets a coarser step.
+  bool has_idle_ranks = false;  // The problem has only the first ranks of `world_size`.
+  int64_t most_widths = 0;      // A table with more possible widths gets a coarser step.
 };
 
 // Two or more column shards. Each is at least `least` wide and a multiple of `step`, but for one
@@ -39,6 +40,8 @@ struct ColumnCuts {
 struct RowCuts {
   ShardCost per_shard;
   ShardCost all_rows;
+  // Of the bytes of all_rows, at most these come from rounding, and so may lie with any shard.
+  int64_t rounding_bytes = 0;
 };
 
 // One shard on every rank of a set: replicas, or TorchRec's even row split. There is nothing to

@@ -9,4 +9,7 @@ namespace shardwright::planning {
 // Makes each cut or spread item whole, where that raises neither the score nor the total time.
 Solution simplify(const Problem& problem, const Solution& solution);
 
+// The same wherever the score stays within `limit_ms`, with the items that save most bytes first.
+Solution simplify_within(const Problem& problem, const Solution& solution, double limit_ms);
+
 }  // namespace shardwright::planning

@@ -15,9 +15,16 @@ enum class Goal {
 
 struct Outcome {
   std::optional<Solution> solution;
-  double lower_bound_ms = 0;  // kInfinity: proved impossible.
+  double lower_bound_ms = 0;      // kInfinity: proved impossible.
+  bool met_spread_limit = false;  // The search would have spread more tables.
 };
 
-Outcome solve(const Problem& problem, double effort, Goal goal);
+// Scores at which the search for the best plan may stop early.
+struct Cutoffs {
+  double enough_ms = 0;           // A plan this good has been found.
+  double useless_ms = kInfinity;  // No plan is this good.
+};
+
+Outcome solve(const Problem& problem, double effort, Goal goal, Cutoffs cutoffs = {});
 
 }  // namespace shardwright::planning

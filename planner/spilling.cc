@@ -18,12 +18,8 @@ namespace {
 // takes it up. The second is for hosts whose memory leaves no slack.
 constexpr std::array kFillings = {0.97, 1.0, 0.9, 0.7, 0.4, 0.15, 0.03};
 
-Block whole(const TableConfig& table) {
-  return {.rows = table.rows(), .columns = table.embedding_dim};
-}
-
 ShardTraffic traffic_of(const TableConfig& table, const Topology& topology) {
-  return {&table, whole(table), shard_load(topology, {}, 0).batches};
+  return {&table, whole_block(table), shard_load(topology, {}, 0).batches};
 }
 
 int64_t spill_limit_bytes(const Topology& topology) {
@@ -52,7 +48,7 @@ class SpillPlanner {
     }
   }
 
-  std::optional<Placement> run(Goal goal) const {
+  std::optional<Found> run(Goal goal) const {
     const bool has_limit = spill_limit_bytes(topology_) != kUnlimited;
     if (goal == Goal::kAnyPlan && !has_limit) return place(smallest_shares(), goal);
     const CacheBudget budget(tables_, topology_, costs_);
@@ -61,7 +57,7 @@ class SpillPlanner {
       const auto storage = budget.share(std::llround(std::clamp(filling * room, 0.0, 0x1p62)),
                                         room_on_hosts_bytes());
       if (!storage) continue;
-      if (auto placement = place(shares_of(*storage), goal)) return placement;
+      if (auto found = place(shares_of(*storage), goal)) return found;
     }
     return place(smallest_shares(), goal);
   }
@@ -92,8 +88,7 @@ class SpillPlanner {
   }
 
   int64_t room_on_hosts_bytes() const {
-    int64_t bytes = saturating_mul(spill_limit_bytes(topology_),
-                                   topology_.host_of(topology_.world_size - 1) + 1);
+    int64_t bytes = saturating_mul(spill_limit_bytes(topology_), topology_.host_count());
     for (const Footprint& rank : rank_footprints(untied_, topology_, plain_.pinned))
       bytes -= rank.host_bytes;
     return bytes;
@@ -109,25 +104,26 @@ class SpillPlanner {
     return shares;
   }
 
-  std::optional<Placement> place(const CachedShares& shares, Goal goal) const {
-    const Problem problem = make_problem(model_, topology_, options_, shares);
-    const std::optional<Solution> solution = solve(problem, options_.effort, goal).solution;
-    if (!solution) return std::nullopt;
-    Placement placement = to_placement(problem, *solution);
+  std::optional<Found> place(const CachedShares& shares, Goal goal) const {
+    PlannerOptions options = options_;
+    // Step 3 gives the caches whatever a frugal plan would save.
+    options.tolerance = 0;
+    Found found = search_plan(model_, topology_, options, goal, shares);
+    if (!found.placement) return std::nullopt;
+    Placement& placement = *found.placement;
     for (size_t t = 0; t < placement.size(); ++t) {
       const TableConfig& table = *plain_.tables[t].config;
       for (Shard& shard : shares.contains(&table) ? placement[t].shards : std::span<Shard>()) {
         shard.storage = storage_for_share(table, shard, topology_, shares.at(&table));
       }
     }
-    return refill(placement) ? std::optional(placement) : std::nullopt;
+    return refill(placement) ? std::optional(std::move(found)) : std::nullopt;
   }
 
   // Step 3. Returns whether each host has room for what spills.
   bool refill(Placement& placement) const {
     const std::vector<Footprint> footprints = rank_footprints(untied_, topology_, placement);
-    std::vector<int64_t> free_on_host(topology_.host_of(topology_.world_size - 1) + 1,
-                                      spill_limit_bytes(topology_));
+    std::vector<int64_t> free_on_host(topology_.host_count(), spill_limit_bytes(topology_));
     for (int rank = 0; rank < topology_.world_size; ++rank)
       free_on_host[topology_.host_of(rank)] -= footprints[rank].host_bytes;
 
@@ -197,8 +193,8 @@ bool may_spill(const Topology& topology, const PlannerOptions& options) {
   return !topology.memory_bytes.empty();
 }
 
-std::optional<Placement> place_with_spill(const Model& model, const Topology& topology,
-                                          const PlannerOptions& options, Goal goal) {
+std::optional<Found> place_with_spill(const Model& model, const Topology& topology,
+                                      const PlannerOptions& options, Goal goal) {
   return SpillPlanner(model, topology, options).run(goal);
 }
 

@@ -10,7 +10,7 @@
 #include <optional>
 
 #include "shardwright/planner/problem.h"
-#include "shardwright/planner/solve.h"
+#include "shardwright/planner/search.h"
 
 namespace shardwright::planning {
 
@@ -19,8 +19,8 @@ bool may_spill(const Topology& topology, const PlannerOptions& options);
 
 // The rest needs may_spill(), and a topology with limited memory.
 
-std::optional<Placement> place_with_spill(const Model& model, const Topology& topology,
-                                          const PlannerOptions& options, Goal goal);
+std::optional<Found> place_with_spill(const Model& model, const Topology& topology,
+                                      const PlannerOptions& options, Goal goal);
 
 // With the smallest cache for each table that spilling makes smaller.
 Problem make_smallest_problem(const Model& model, const Topology& topology,

@@ -18,8 +18,8 @@ class SpillingCostModel final : public CostModel {
     return spilled(base_->shard_cost(table, type, block), table, {block}, {});
   }
   ShardCost replica_cost(const TableConfig& table, Replicas replicas, int rank) const override {
-    return spilled(base_->replica_cost(table, replicas, rank), table,
-                   {{.rows = table.rows(), .columns = table.embedding_dim}, rank}, replicas);
+    return spilled(base_->replica_cost(table, replicas, rank), table, {whole_block(table), rank},
+                   replicas);
   }
 
   ShardCost with_storage(ShardCost in_memory, const TableConfig& table, const Shard& shard,
@@ -34,6 +34,9 @@ class SpillingCostModel final : public CostModel {
   }
   RankCost rank_cost(int rank) const override { return base_->rank_cost(rank); }
   bool ranks_share_threads() const override { return base_->ranks_share_threads(); }
+  double predicted_ms(std::span<const ShardCost> ranks) const override {
+    return base_->predicted_ms(ranks);
+  }
 
  private:
   ShardCost spilled(const ShardCost& in_memory, const TableConfig& table, Shard shard,

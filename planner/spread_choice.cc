@@ -45,11 +45,12 @@ std::vector<Spreading> choose_spreads(const Problem& problem, const Advice& advi
     const Load extra = spread_load(*space.spread, typical) - whole;
     const bool is_large = policy.most_split > 0 && space.spread->type == ShardingType::kRowWise &&
                           whole.bytes > large_bytes;
-    if (!space.whole || shape.must_spread || (is_large && shards < 8 * kMostSpreadShards)) {
+    if (!space.whole || (shape.must_spread && shards < kMostNeededSpreadShards) ||
+        (is_large && shards < 8 * kMostSpreadShards)) {
       choices[item] = Spreading::kRequired;
       if (space.whole && !shape.must_spread) --policy.most_split;
       used_bytes += extra.bytes;
-      shards += problem.world_size();
+      shards += problem.shard_count(*space.spread);
     } else if (shape.cut == Cut::kSpread && !space.spread->only_rank_0_serves) {
       candidates.push_back({item, extra.bytes, -extra.ms / std::max(extra.bytes, 1.0)});
     }
@@ -61,7 +62,7 @@ std::vector<Spreading> choose_spreads(const Problem& problem, const Advice& advi
     if (used_bytes + candidate.extra_bytes > most_bytes || shards >= kMostSpreadShards) continue;
     choices[candidate.item] = Spreading::kAdvised;
     used_bytes += candidate.extra_bytes;
-    shards += problem.world_size();
+    shards += problem.shard_count(*problem.space_of(candidate.item).spread);
   }
   return choices;
 }

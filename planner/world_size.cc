@@ -13,15 +13,20 @@
 namespace shardwright::planning {
 namespace {
 
-Verdict verdict_for(const Model& model, const Topology& topology, const PlannerOptions& options) {
-  Problem problem;
+std::optional<Problem> problem_if_valid(const Model& model, const Topology& topology,
+                                        const PlannerOptions& options) {
   try {
-    problem = make_problem(model, topology, options);
+    return make_problem(model, topology, options);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kInvalidInput) throw;
-    return Verdict::kImpossible;
+    return std::nullopt;
   }
-  const Outcome outcome = solve(problem, options.effort, Goal::kAnyPlan);
+}
+
+Verdict verdict_for(const Model& model, const Topology& topology, const PlannerOptions& options) {
+  const std::optional<Problem> problem = problem_if_valid(model, topology, options);
+  if (!problem) return Verdict::kImpossible;
+  const Outcome outcome = solve(*problem, options.effort, Goal::kAnyPlan);
   if (outcome.solution) return Verdict::kPlanned;
   if (may_spill(topology, options)) {
     return place_with_spill(model, topology, options, Goal::kAnyPlan) ? Verdict::kPlanned
@@ -102,6 +107,35 @@ WorldSizes search_world_sizes(const Model& model, const Topology& topology,
     if (!attempt(middle)) failing = middle;
   }
   return sizes;
+}
+
+int fewest_ranks_within(const Model& model, const Topology& topology, const PlannerOptions& options,
+                        const ShardingPlan& plan, double limit_ms) {
+  const auto is_enough = [&](int ranks) {
+    const std::optional<Problem> problem =
+        problem_if_valid(model, with_world_size(topology, ranks), options);
+    if (!problem) return false;
+    const Outcome outcome =
+        solve(*problem, options.effort / 4, Goal::kBestPlan, {limit_ms, limit_ms});
+    return outcome.solution && outcome.solution->score_ms <= limit_ms;
+  };
+  int enough = topology_for_plan({}, {.tables = plan.tables}).world_size;
+  const std::unique_ptr<CostModel> costs = make_cost_model(options.cost_model, topology, model);
+  int too_few = ranks_for_rows(model, topology, options.cost_model) - 1;
+  if (!costs->ranks_share_threads() && enough > 1) {
+    double lookups_ms = 0;
+    for (const TableRef table : list_tables(model))
+      lookups_ms += whole_cost(*table.config, ShardingType::kTableWise, *costs).compute_ms;
+    too_few = std::max(too_few, static_cast<int>(std::min<double>(lookups_ms / limit_ms, enough)));
+  }
+  // Each try takes time in proportion to the tables and ranks.
+  int ranks = too_few + std::max(too_few / 10, 1);  // Often the estimate is all that it takes.
+  for (int64_t tries = std::max<int64_t>(10'000 / (std::ssize(plan.tables) + enough), 1);
+       tries > 0 && enough - too_few > std::max(enough / 10, 1); --tries) {
+    (is_enough(ranks) ? enough : too_few) = ranks;
+    ranks = std::midpoint(too_few, enough);
+  }
+  return enough;
 }
 
 }  // namespace shardwright::planning

@@ -26,4 +26,9 @@ struct WorldSizes {
 WorldSizes search_world_sizes(const Model& model, const Topology& topology,
                               const PlannerOptions& options, int least);
 
+// The fewest of the first ranks, to within a tenth, on which a short search scores `limit_ms` or
+// less. `plan` does, and has its estimate.
+int fewest_ranks_within(const Model& model, const Topology& topology, const PlannerOptions& options,
+                        const ShardingPlan& plan, double limit_ms);
+
 }  // namespace shardwright::planning

@@ -133,7 +133,7 @@ def real_bytes(problem: Problem) -> int:
     report = subprocess.run(
         [SHARDWRIGHT, "check", *problem.flags(), "--memory", str(2**60), "--plan", "/dev/stdin", "--json"],
         input=json.dumps({"plan": {"ebc": whole}}).encode(),
-        stdout=subprocess.PIPE,
+        capture_output=True,
         check=True,
     )
     return int(json.loads(report.stdout)["ranks"][0]["bytes"])

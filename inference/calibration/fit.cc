@@ -68,9 +68,10 @@ Fit fit_unknowns(std::span<const Measurement> measurements, const CostConstants&
 }  // namespace
 
 CostConstants fit_lookup_costs(std::span<const Measurement> measurements, double zipf_exponent) {
-  constexpr Constant kUnknowns[] = {
-      &C::shard_ns,        &C::bag_ns,   &C::id_ns,          &C::cache_line_ns, &C::value_ns,
-      &C::packed_value_ns, &C::route_ns, &C::write_gb_per_s, &C::miss_ns,       &C::miss_line_ns};
+  constexpr Constant kUnknowns[] = {&C::shard_ns,      &C::bag_ns,         &C::id_ns,
+                                    &C::cache_line_ns, &C::value_ns,       &C::packed_value_ns,
+                                    &C::route_ns,      &C::write_gb_per_s, &C::miss_ns,
+                                    &C::miss_line_ns,  &C::call_ns};
   // Time is not linear in the size of the cache, so each of these is tried.
   Fit best;
   for (const double cache_mb : {1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128}) {

@@ -87,7 +87,7 @@ double Probe::predicted_ms(const CostConstants& costs) const {
   priced.costs = costs;
   return estimate_placement(*make_cost_model(CostModelKind::kInference, priced, made), made,
                             topology.world_size, placement())
-      .score_ms;
+      .predicted_ms;
 }
 
 std::vector<Probe> lookup_probes() {

@@ -31,7 +31,7 @@ struct Probe {
   // With weights that are quick to make, and of no interest.
   ShardedModel load(const RuntimeOptions& options) const;
 
-  // The planner's score under these constants.
+  // The planner's prediction under these constants.
   double predicted_ms(const CostConstants& costs) const;
 };
 

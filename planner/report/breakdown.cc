@@ -55,10 +55,10 @@ int64_t PlanBreakdown::most_bytes() const {
 
 PlanBreakdown break_down(const Model& model, const Topology& topology, const Placement& placement,
                          CostModelKind cost_model) {
-  const auto costs = make_cost_model(cost_model, topology, model);
-  PlanBreakdown breakdown{
-      cost_model, topology, model.batch_size, costs->ranks_share_threads(),
-      estimate_placement(*costs, model, topology.world_size, placement).score_ms};
+  const auto [costs, estimate] = score_placement(cost_model, topology, model, placement);
+  PlanBreakdown breakdown{cost_model, topology, model.batch_size, costs->ranks_share_threads(),
+                          estimate.score_ms};
+  breakdown.predicted_ms = estimate.predicted_ms;
   for (int rank = 0; rank < topology.world_size; ++rank) {
     breakdown.ranks.push_back({.messages_ms = costs->rank_cost(rank).messages_ms,
                                .capacity_bytes = topology.capacity_bytes(rank)});

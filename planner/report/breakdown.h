@@ -53,6 +53,7 @@ struct PlanBreakdown {
   double score_ms = 0;
   std::vector<TableBreakdown> tables;
   std::vector<RankBreakdown> ranks;
+  double predicted_ms = 0;  // As in PlanEstimate.
 
   int slowest_rank() const;
   int fullest_rank() const;  // By the share of its capacity; by bytes if that is unlimited.

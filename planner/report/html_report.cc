@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "shardwright/planner/report/page.h"
 #include "shardwright/planner/report/page_assets.h"
 #include "shardwright/planner/report/phrases.h"
 #include "shardwright/planner/report/text_report.h"
@@ -16,19 +17,10 @@ namespace {
 // Shards under this share of a bar are drawn together, as one segment for each sharding type.
 constexpr double kThinnestSegment = 0.004;
 
-std::string escape(std::string_view text) {
-  std::string escaped;
-  for (const char c : text) {
-    const bool is_markup = std::string_view("&<>\"'").find(c) != std::string_view::npos;
-    escaped += is_markup ? fmt::format("&#{};", static_cast<int>(c)) : std::string(1, c);
-  }
-  return escaped;
-}
-
 std::string segment(std::string_view css_class, double share, std::string_view tip,
                     std::string_view attributes = "") {
   return fmt::format(R"(<i class="{}" style="width:{:.3f}%" data-tip="{}"{}></i>)", css_class,
-                     100 * share, escape(tip), attributes);
+                     100 * share, escape_html(tip), attributes);
 }
 
 // Largest first. `share` gives a shard's part of the bar.
@@ -119,7 +111,7 @@ std::string table_rows(const PlanBreakdown& plan, const PlanDiff* diff) {
     html += fmt::format(
         R"(<tr data-table="{}"><td><bdi>{}</bdi></td>{}{}<td>{}</td>{}{}<td><i class="key {}"></i>{}</td>{}</tr>)"
         "\n",
-        t, escape(printable(table.name)), number(table.rows, std::to_string(table.rows)),
+        t, escape_html(printable(table.name)), number(table.rows, std::to_string(table.rows)),
         number(table.columns, std::to_string(table.columns)), table.data_type,
         number(table.time_ms, format_time(table.time_ms)),
         number(table.bytes, format_bytes(table.bytes)), table.placement.sharding_type,
@@ -143,24 +135,16 @@ std::string legend() {
 }  // namespace
 
 std::string render_html(const PlanBreakdown& plan, const PlanDiff* diff) {
-  const auto fact = [](std::string_view label, const std::string& text) {
-    return fmt::format("<dt>{}</dt><dd>{}</dd>\n", label, escape(text));
-  };
   const std::string spill = describe_spill(plan);
   const std::string facts =
-      fact("Plan", describe_contents(plan)) + fact("Score", describe_score(plan)) +
-      fact("Bottleneck", describe_bottleneck(plan)) + fact("Memory", describe_memory(plan)) +
-      (spill.empty() ? "" : fact("Spill", spill)) +
-      (diff != nullptr ? fact("Change", summarize_diff(plan, *diff)) : "");
-  return fmt::format(R"(<!DOCTYPE html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'">
-<title>Sharding plan</title>
-<style>{style}</style>
-<h1>Sharding plan</h1>
-<dl>
+      html_fact("Plan", describe_contents(plan)) + html_fact("Score", describe_score(plan)) +
+      (plan.predicted_ms > 0 ? html_fact("Predicted", describe_prediction(plan)) : "") +
+      html_fact("Bottleneck", describe_bottleneck(plan)) +
+      html_fact("Memory", describe_memory(plan)) +
+      (spill.empty() ? "" : html_fact("Spill", spill)) +
+      (diff != nullptr ? html_fact("Change", summarize_diff(plan, *diff)) : "");
+  const std::string body =
+      fmt::format(R"(<dl>
 {facts}</dl>
 <p class="legend">{legend}</p>
 <section id="ranks" class="{density}">
@@ -174,14 +158,13 @@ std::string render_html(const PlanBreakdown& plan, const PlanDiff* diff) {
 </table>
 <div id="tip" hidden></div>
 <script>{script}</script>
-</html>
 )",
-                     fmt::arg("style", kPageStyle), fmt::arg("facts", facts),
-                     fmt::arg("legend", legend()),
-                     fmt::arg("density", plan.ranks.size() > 16 ? "dense" : "roomy"),
-                     fmt::arg("ranks", rank_rows(plan)),
-                     fmt::arg("before", diff != nullptr ? "<th>Before</th>" : ""),
-                     fmt::arg("tables", table_rows(plan, diff)), fmt::arg("script", kPageScript));
+                  fmt::arg("facts", facts), fmt::arg("legend", legend()),
+                  fmt::arg("density", plan.ranks.size() > 16 ? "dense" : "roomy"),
+                  fmt::arg("ranks", rank_rows(plan)),
+                  fmt::arg("before", diff != nullptr ? "<th>Before</th>" : ""),
+                  fmt::arg("tables", table_rows(plan, diff)), fmt::arg("script", kPageScript));
+  return html_page("Sharding plan", body);
 }
 
 }  // namespace shardwright

@@ -46,6 +46,12 @@ th { position: sticky; top: 0; background: var(--paper); cursor: pointer; white-
 th[aria-sort=ascending]::after { content: " \25B4"; }
 th[aria-sort=descending]::after { content: " \25BE"; }
 tbody tr:hover { background: var(--rule); }
+.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(320px, 1fr)); gap: 16px; }
+figure { margin: 20px 0 0; }
+svg text { fill: var(--faint); font-size: 12px; }
+svg .grid { stroke: var(--rule); }
+svg polyline { fill: none; stroke: #0072b2; stroke-width: 2; }
+svg circle { fill: #d55e00; }
 #tip { position: fixed; max-width: 440px; padding: 6px 10px; border-radius: 4px; background: var(--ink);
   color: var(--paper); white-space: pre-line; overflow-wrap: anywhere; pointer-events: none; }
 )css";

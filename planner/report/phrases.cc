@@ -142,6 +142,15 @@ std::string describe_score(const PlanBreakdown& plan) {
       plan.cost_model, ours ? fmt::format(", {} serving", plan.topology.serving) : "");
 }
 
+std::string describe_prediction(const PlanBreakdown& plan) {
+  if (plan.predicted_ms == 0) return "";
+  const bool waits = std::ranges::any_of(
+      plan.ranks, [](const RankBreakdown& rank) { return rank.messages_ms + rank.traffic_ms > 0; });
+  return fmt::format("{} for a call{}, by {} costs.", format_time(plan.predicted_ms),
+                     waits ? " in which ranks wait for each other after each phase" : "",
+                     plan.topology.costs == CostConstants{} ? "the default" : "the topology's");
+}
+
 std::string describe_bottleneck(const PlanBreakdown& plan) {
   if (plan.ranks_share_threads) return describe_shared_threads(plan);
   const RankBreakdown& rank = plan.ranks[plan.slowest_rank()];

@@ -27,6 +27,9 @@ std::string describe_contents(const PlanBreakdown& plan);
 // "21.7 us for a batch of 512 (the slowest rank; cost model inference, local serving)".
 std::string describe_score(const PlanBreakdown& plan);
 
+// A sentence on the time of a call. Empty if the cost model predicts none.
+std::string describe_prediction(const PlanBreakdown& plan);
+
 // Sentences: what sets the score, and why.
 std::string describe_bottleneck(const PlanBreakdown& plan);
 

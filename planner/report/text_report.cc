@@ -19,19 +19,6 @@ constexpr size_t kMostRanksShown = 64;
 constexpr size_t kMostTablesShown = 10;
 constexpr size_t kMostMovesShown = 40;
 
-// The label, then the text wrapped beside it.
-std::string paragraph(std::string_view label, std::string_view text) {
-  constexpr size_t kRoom = kLineWidth - kLabelWidth;
-  std::string lines;
-  while (!text.empty()) {
-    size_t end = text.size() <= kRoom ? text.size() : text.rfind(' ', kRoom);
-    if (end == std::string_view::npos) end = std::min(text.find(' '), text.size());
-    lines += fmt::format("{:{}}{}\n", lines.empty() ? label : "", kLabelWidth, text.substr(0, end));
-    text.remove_prefix(std::min(end + 1, text.size()));
-  }
-  return lines;
-}
-
 // Solid up to `value`, dotted up to `limit`, and blank up to `scale`.
 std::string bar(double value, double limit, double scale) {
   const auto cells = [&](double amount) {
@@ -120,8 +107,21 @@ std::string cache_list(const PlanBreakdown& plan) {
 
 }  // namespace
 
+std::string paragraph(std::string_view label, std::string_view text) {
+  constexpr size_t kRoom = kLineWidth - kLabelWidth;
+  std::string lines;
+  while (!text.empty()) {
+    size_t end = text.size() <= kRoom ? text.size() : text.rfind(' ', kRoom);
+    if (end == std::string_view::npos) end = std::min(text.find(' '), text.size());
+    lines += fmt::format("{:{}}{}\n", lines.empty() ? label : "", kLabelWidth, text.substr(0, end));
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+  return lines;
+}
+
 std::string summarize_plan(const PlanBreakdown& plan) {
   return paragraph("Plan", describe_contents(plan)) + paragraph("Score", describe_score(plan)) +
+         paragraph("Predicted", describe_prediction(plan)) +
          paragraph("Memory", describe_memory(plan)) + paragraph("Spill", describe_spill(plan));
 }
 
@@ -134,6 +134,33 @@ std::string describe_certificate(const PlanResult& result) {
   return paragraph(
       "Gap", fmt::format("The lower bound is {}, so {} among these options: {}.",
                          format_time(estimate.lower_bound_ms), verdict, result.options_covered));
+}
+
+std::string describe_trade_off(const PlanResult& result) {
+  if (const std::optional<Movement>& moved = result.movement) {
+    const auto bytes = static_cast<double>(moved->bytes);
+    return paragraph(
+        "Moved",
+        fmt::format("{} ({} of the bytes) in {}. That loses {:.2f}% to a fresh plan's score of {}.",
+                    format_bytes(moved->bytes),
+                    format_share(bytes, bytes + static_cast<double>(moved->kept_bytes)),
+                    counted(moved->tables, "table"), 100 * score_lost(result),
+                    format_time(moved->fresh_score_ms)));
+  }
+  if (score_lost(result) < 5e-5) return "";
+  return paragraph("Tolerance",
+                   fmt::format("The plan is smaller or more even than the best that was found, and "
+                               "scores {:.2f}% more. A tolerance of 0 gives that one, at {}.",
+                               100 * score_lost(result), format_time(result.best_score_ms)));
+}
+
+std::string describe_ranks_worth_using(std::optional<int> ranks, int world_size) {
+  if (!ranks || world_size == 1) return "";
+  return paragraph("Ranks", *ranks == world_size
+                                ? fmt::format("All {} ranks are worth using.", world_size)
+                                : fmt::format("{} of the {} ranks {} worth using; more gain little "
+                                              "or nothing.",
+                                              *ranks, world_size, *ranks == 1 ? "is" : "are"));
 }
 
 std::string explain_plan(const PlanBreakdown& plan) {

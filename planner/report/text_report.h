@@ -10,11 +10,20 @@
 
 namespace shardwright {
 
-// The contents, the score and the fullest rank.
+// The label, then the text wrapped beside it. Nothing for no text.
+std::string paragraph(std::string_view label, std::string_view text);
+
+// The contents, the score, the prediction and the fullest rank.
 std::string summarize_plan(const PlanBreakdown& plan);
 
 // The lower bound of a result that has a plan, its gap, and the options that it covers.
 std::string describe_certificate(const PlanResult& result);
+
+// For a result that has a plan: the bytes moved, or else any score that the tolerance gave up.
+std::string describe_trade_off(const PlanResult& result);
+
+// For what count_ranks_worth_using() gives.
+std::string describe_ranks_worth_using(std::optional<int> ranks, int world_size);
 
 // The summary, bars for each rank's time and memory, the bottleneck, and the slowest tables.
 std::string explain_plan(const PlanBreakdown& plan);

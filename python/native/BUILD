@@ -25,6 +25,7 @@ sw_library(
         "//planner",
         "//planner/report:internal",
         "//quant/cuda",
+        "//server/capacity",
         "//sharding",
         "@nanobind",
     ],

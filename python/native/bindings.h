@@ -11,6 +11,7 @@
 
 #include "shardwright/formats/config_json.h"
 #include "shardwright/formats/plan_json.h"
+#include "shardwright/planner/planner_options.h"
 #include "shardwright/python/native/python_calls.h"
 
 namespace shardwright::python {
@@ -27,9 +28,12 @@ inline ShardingPlan plan_from(const std::string& text) {
   return parse_plan(parse_json(text, "plan"));
 }
 
+PlannerOptions options_from(const std::string& text);
+
 void bind_calls(nb::module_& module);
 void bind_names(nb::module_& module);
 void bind_planning(nb::module_& module);
+void bind_capacity(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_live_model(nb::module_& module);
 void bind_checkpoints(nb::module_& module);

@@ -50,6 +50,7 @@ NB_MODULE(_native, module) {  // NOLINT
   python::bind_calls(module);
   python::bind_names(module);
   python::bind_planning(module);
+  python::bind_capacity(module);
   python::bind_engine(module);
   python::bind_profiling(module);
   python::bind_live_model(module);

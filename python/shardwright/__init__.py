@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from shardwright._errors import Error, InvalidInputError, NoPlanError, UnavailableError
 
 if TYPE_CHECKING:
+    from shardwright._capacity import Capacity, capacity
     from shardwright._config import Config
     from shardwright._describe import describe
     from shardwright._plan import Plan
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from shardwright._torch.weights import WrittenTable
 
 __all__ = [
+    "Capacity",
     "Change",
     "Config",
     "Error",
@@ -50,6 +52,7 @@ __all__ = [
     "UnavailableError",
     "WrittenTable",
     "apply_update",
+    "capacity",
     "check_deferred",
     "check_plan",
     "convert",
@@ -73,6 +76,7 @@ __all__ = [
 
 # Each is imported when it is first used, so that the command starts without any.
 _MODULES = {
+    "Capacity": "_capacity",
     "Change": "_torch.serving",
     "Config": "_config",
     "PackagedModel": "_torch.packaged_model",
@@ -88,6 +92,7 @@ _MODULES = {
     "TableStats": "_torch.serving",
     "WrittenTable": "_torch.weights",
     "apply_update": "_torch.updates",
+    "capacity": "_capacity",
     "check_deferred": "_torch.serving",
     "check_plan": "_planning",
     "convert": "_torch.conversion",

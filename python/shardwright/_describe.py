@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeGuard
 
 from shardwright import _native
@@ -86,7 +87,7 @@ def describe(
         spill: Where a plan may keep rows that do not fit the ranks' memory: on "disk" for CPUs, on the "host" for GPUs.
         host_memory: For spill="host": what each host has for that.
     """
-    description = _read(model, modules)
+    description = read_model(model, modules)
     config = description.config
     set_stored_types(config, quantization_dtype, per_table_weight_dtype or {})
     for path, table in list_tables(config):
@@ -144,17 +145,23 @@ def _tie(config: Config, ties: list[list[str]]) -> None:
                 warn(f"tables {owner!r} and {name!r} share a weight, but differ in type or ids; each gets a copy")
 
 
-def _read(model: Model, modules: Sequence[str] | None) -> Description:
-    if isinstance(model, Description):
-        return model
-    if isinstance(model, str | os.PathLike):
-        return Description(json.loads(interruptibly(_native.read_config, as_path(model, "the model"))))
-    if isinstance(model, Mapping):
-        return Description(complete(model))
+def read_model(model: Model, modules: Sequence[str] | None, plan: str | None = None) -> Description:
+    """With a plan's text, its topology and batch size fill in what the model does not state."""
     if is_module(model):
         from shardwright._torch.survey import Survey
 
-        return Survey(model, modules=modules).description()
-    raise InvalidInputError(
-        f"the model is a {type(model).__name__}, but must be a torch.nn.Module, a config dict, or a config's path"
-    )
+        model = Survey(model, modules=modules).description()
+    if isinstance(model, Description):
+        if plan is None:
+            return model
+        unstated = {key: value for key, value in model.config.items() if key != "batch_size"}
+        return replace(model, config=read_model(unstated, modules, plan).config)
+    if isinstance(model, str | os.PathLike):
+        text = interruptibly(_native.read_config, as_path(model, "the model"), plan)
+    elif isinstance(model, Mapping):
+        text = interruptibly(_native.complete_config, to_json(model), plan)
+    else:
+        raise InvalidInputError(
+            f"the model is a {type(model).__name__}, but must be a torch.nn.Module, a config dict, or a config's path"
+        )
+    return Description(json.loads(text))

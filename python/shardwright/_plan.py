@@ -31,6 +31,8 @@ class Plan:
     _config: str | None = None
     _options: str = "{}"
     _certificate: str = ""
+    _best_score_ms: float | None = None
+    moved_bytes: int | None = None  # That ranks must load, if it was planned from a previous plan.
 
     @classmethod
     @entry_point
@@ -90,14 +92,18 @@ class Plan:
 
     @property
     def estimate(self) -> dict[str, Any] | None:
-        """`score_ms`, `lower_bound_ms`, and `ranks` with each one's `time_ms` and `bytes`."""
+        """`score_ms`, `lower_bound_ms`, `predicted_ms`, and `ranks` with each one's `time_ms` and `bytes`."""
         estimate: dict[str, Any] | None = self.to_dict().get("estimate")
         return estimate
 
     @entry_point
     def report(self) -> str:
         """Where time and memory go, as `shardwright explain` prints it."""
-        return interruptibly(self._checked().text) + self._certificate
+        text = interruptibly(self._checked().text) + self._certificate
+        if self._best_score_ms is None:
+            return text
+        planned = self._known_config(), self._text, self._options, self._best_score_ms
+        return text + interruptibly(_native.ranks_worth_using, *planned)
 
     @entry_point
     def html(self) -> str:

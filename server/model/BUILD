@@ -17,12 +17,23 @@ sw_library(
     deps = ["//server/protocol:request"],
 )
 
+sw_library(
+    name = "batching",
+    srcs = ["batching.cc"],
+    hdrs = ["batching.h"],
+    deps = [
+        "//core:internal",
+        "//formats",
+    ],
+)
+
 # Loading versions, and running them.
 sw_library(
     name = "model",
     srcs = glob(
         ["*.cc"],
         exclude = [
+            "batching.cc",
             "signature.cc",
             "version_files.cc",
         ],
@@ -30,12 +41,14 @@ sw_library(
     hdrs = glob(
         ["*.h"],
         exclude = [
+            "batching.h",
             "signature.h",
             "version_files.h",
         ],
     ),
     copts = ["-O1"],
     deps = [
+        ":batching",
         ":signature",
         ":version_files",
         "//core:internal",

@@ -5,7 +5,10 @@ package(default_visibility = ["//:server_and_above"])
 # It needs none of the server's libraries, so the `shardwright` command may use it.
 sw_library(
     name = "options",
-    hdrs = ["options.h"],
+    hdrs = [
+        "memory_needs.h",
+        "options.h",
+    ],
 )
 
 # Logs, metrics, credentials and the queue.
@@ -14,7 +17,10 @@ sw_library(
     srcs = glob(["*.cc"]),
     hdrs = glob(
         ["*.h"],
-        exclude = ["options.h"],
+        exclude = [
+            "memory_needs.h",
+            "options.h",
+        ],
     ),
     copts = ["-O1"],
     implementation_deps = ["@server_libraries//:openssl"],

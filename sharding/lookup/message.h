@@ -48,6 +48,4 @@ inline void require_well_formed(bool condition, int sender) {
   if (!condition) fail(ErrorKind::kInternal, "the message from rank {} is malformed", sender);
 }
 
-constexpr bool within(int64_t value, int64_t limit) { return value >= 0 && value <= limit; }
-
 }  // namespace shardwright

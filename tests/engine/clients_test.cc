@@ -132,7 +132,8 @@ double predict_traffic(const Way& way, const OneTable& one) {
     if (costs->rank_cost(placed.shards[s].rank).ms_per_traffic_byte > 0)
       bytes += each[s].traffic_bytes;
   }
-  return bytes;
+  // In one process that is for a batch on a GPU without a copy. Each GPU had the batch in turn.
+  return way.is_group() ? bytes : bytes * (kRanks - replicas_of(placed).count) / kRanks;
 }
 
 TEST_P(Client, MovesTheBytesThatTheCostModelPredicts) {

@@ -20,7 +20,8 @@ constexpr CostConstants kLookups = {.shard_ns = 60,
                                     .miss_ns = 6,
                                     .miss_line_ns = 2,
                                     .cache_mb = 24,
-                                    .zipf_exponent = 1.05};
+                                    .zipf_exponent = 1.05,
+                                    .call_ns = 400};
 
 std::vector<Measurement> as_predicted(const std::vector<Probe>& probes,
                                       const CostConstants& costs) {

@@ -80,3 +80,28 @@ sw_test(
         "//tests/support:scratch_folder",
     ],
 )
+
+sw_test(
+    name = "operator_test",
+    data = ["//configs:models"],
+    deps = [
+        ":mentions_all",
+        ":problems",
+        "//core:internal",
+        "//formats",
+        "//planner",
+        "//planner/report:internal",
+        "//tests/support:errors",
+    ],
+)
+
+sw_test(
+    name = "capacity_test",
+    deps = [
+        ":mentions_all",
+        ":problems",
+        "//core:internal",
+        "//server/capacity",
+        "//tests/support:errors",
+    ],
+)

@@ -1,6 +1,7 @@
 #include "shardwright/tests/planner/brute_force.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <vector>
 
@@ -42,7 +43,8 @@ void list_cuts(const TestProblem& problem, const TableConfig& table, int rank,
   }
 }
 
-std::vector<TablePlacement> list_options(const TestProblem& problem, const TableConfig& table) {
+std::vector<TablePlacement> list_options(const TestProblem& problem, const TableConfig& table,
+                                         int ranks_in_use) {
   std::vector<TablePlacement> options;
   std::vector<int> all;
   std::vector<int> allowed;
@@ -61,6 +63,14 @@ std::vector<TablePlacement> list_options(const TestProblem& problem, const Table
     } else {
       list_cuts(problem, table, 0, {kRowWise}, options);
     }
+    // A table may leave replicas off idle ranks only if it need not be replicated.
+    const bool may_lie_whole =
+        std::ranges::any_of(std::array{kTableWise, kColumnWise, kRowWise}, [&](ShardingType type) {
+          return table.constraints.allows(type) &&
+                 !(type == kColumnWise &&
+                   table.embedding_dim < table.constraints.min_partition.value_or(1));
+        });
+    if (may_lie_whole) std::erase_if(allowed, [&](int rank) { return rank >= ranks_in_use; });
     if (!allowed.empty())
       options.push_back({kReplicated, even_shards(table, kReplicated, allowed)});
   }
@@ -106,16 +116,17 @@ struct Enumeration {
   }
 };
 
-}  // namespace
-
-std::optional<double> best_score_by_brute_force(const TestProblem& problem, double most_plans) {
+std::optional<double> best_score_on(const TestProblem& problem, int ranks_in_use,
+                                    double most_plans) {
   const int world_size = problem.topology.world_size;
-  const auto costs = make_cost_model(problem.options.cost_model, problem.topology, problem.model);
+  const auto costs =
+      make_cost_model(problem.options.cost_model, problem.topology, problem.model, ranks_in_use);
   Enumeration all{problem.topology, costs->ranks_share_threads()};
   double plans = 1;
   for (const TableConfig& table : problem.model.modules[0].tables) {
     std::vector<Option>& options = all.options.emplace_back();
-    for (const TablePlacement& placed : list_options(problem, table)) {
+    for (const TablePlacement& placed : list_options(problem, table, ranks_in_use)) {
+      if (std::ranges::max(placed.shards, {}, &Shard::rank).rank >= ranks_in_use) continue;
       Option& option = options.emplace_back(std::vector<RankEstimate>(world_size));
       if (table.constraints.colocate) option.group_rank = placed.shards[0].rank;
       const std::vector<ShardCost> each = shard_costs(*costs, table, placed);
@@ -133,6 +144,19 @@ std::optional<double> best_score_by_brute_force(const TestProblem& problem, doub
   for (int rank = 0; rank < world_size; ++rank)
     all.loads[0][rank].time_ms = costs->rank_cost(rank).messages_ms;
   return all.best_from(0, -1);
+}
+
+}  // namespace
+
+std::optional<double> best_score_by_brute_force(const TestProblem& problem, double most_plans,
+                                                bool may_leave_ranks_idle) {
+  std::optional<double> best = best_score_on(problem, problem.topology.world_size, most_plans);
+  if (!best || !may_leave_ranks_idle) return best;
+  for (const int count : priced_rank_counts(problem.options.cost_model, problem.topology)) {
+    if (count < problem.topology.world_size)
+      best = std::min(best, best_score_on(problem, count, std::numeric_limits<double>::infinity()));
+  }
+  return best;
 }
 
 }  // namespace shardwright

@@ -10,6 +10,7 @@
 namespace shardwright {
 
 // The best score, or infinity if no plan fits. Empty if there are more than `most_plans`.
-std::optional<double> best_score_by_brute_force(const TestProblem& problem, double most_plans);
+std::optional<double> best_score_by_brute_force(const TestProblem& problem, double most_plans,
+                                                bool may_leave_ranks_idle);
 
 }  // namespace shardwright

@@ -20,13 +20,15 @@ struct Counts {
   int impossible = 0;
 };
 
-// Calls check(problem, optimum) for each seed that brute force can manage.
+// Calls check(problem, optimum) for each seed that brute force can manage. The optimum is
+// that with all ranks in use, as the solver has them.
 template <typename Check>
 Counts for_each_problem(int seeds, int64_t most_rows, const Check& check) {
   Counts counts;
   for (int seed = 0; seed < seeds && !testing::Test::HasFailure(); ++seed) {
-    const TestProblem problem = random_problem(seed, most_rows);
-    const std::optional<double> optimum = best_score_by_brute_force(problem, kMostPlans);
+    TestProblem problem = random_problem(seed, most_rows);
+    problem.options.tolerance = 0;
+    const std::optional<double> optimum = best_score_by_brute_force(problem, kMostPlans, false);
     if (!optimum) continue;
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     ++(*optimum < kInfinity ? counts.feasible : counts.impossible);
@@ -51,6 +53,7 @@ TEST(Certificate, TinyProblemsAreSolvedExactly) {
     const PlanResult result = plan_model(problem.model, problem.topology, problem.options);
     ASSERT_EQ(result.verdict, Verdict::kPlanned) << describe_no_plan(result);
     const PlanEstimate& estimate = *result.plan->estimate;
+    optimum = *best_score_by_brute_force(problem, kMostPlans, true);
     EXPECT_NEAR(estimate.score_ms, optimum, optimum * (kRounding - 1));
     EXPECT_EQ(estimate.lower_bound_ms, estimate.score_ms);
   });
@@ -69,6 +72,8 @@ TEST(Certificate, TheRelaxationNeverExceedsTheOptimum) {
     bound.establish(budget);
     bound.tighten(kInfinity, budget);
     if (optimum < kInfinity) bound.tighten(2 * optimum, budget);
+    planning::Budget branching(2e5);
+    if (optimum < kInfinity) bound.branch_on_spreads(2 * optimum, branching);
     EXPECT_LE(bound.ms(), optimum * kRounding);
     if (bound.ms() >= 0.98 * optimum) ++(optimum < kInfinity ? tight : refuted);
   };

@@ -145,5 +145,64 @@ TEST_F(PlanningCommands, FreshProcessesGiveTheSameBytesWhateverTheOrderOfKeysAnd
   }
 }
 
+TEST_F(PlanningCommands, APlansTopologyIsTheLowestDefault) {
+  const double planned_ms =
+      json_of(run("plan", {"--world-size", "2", "--device", "cuda", "--serving", "per_rank",
+                           "--memory", "200MB", "--batch-size", "64", "-o", output, "--json"}))
+          .at("score_ms")
+          .as_double();
+  const auto scored_ms = [&](const std::string& command, Arguments flags) {
+    flags.insert(flags.end(), {"--plan", output, "--json"});
+    return json_of(run(command, flags)).at("score_ms").as_double();
+  };
+  EXPECT_EQ(scored_ms("check", {}), planned_ms);
+  EXPECT_EQ(scored_ms("explain", {}), planned_ms);
+  const double on_cpu_ms = scored_ms("check", {"--device", "cpu"});
+  EXPECT_NE(on_cpu_ms, planned_ms);
+  EXPECT_EQ(run("check", {"--plan", output, "--memory", "100MB"}).exit_code, 2);
+  // There is no GPU here, so this would fail if it took the device.
+  EXPECT_EQ(run("verify", {"--plan", output, "--max-rows", "100"}).exit_code, 0);
+
+  config = folder.write("stated", R"({"topology": {"compute_device": "cpu"}, "tables": [
+      {"name": "big", "num_embeddings": 2343750, "embedding_dim": 60},
+      {"name": "small", "num_embeddings": 156250, "embedding_dim": 60}]})");
+  EXPECT_EQ(scored_ms("check", {}), on_cpu_ms);
+}
+
+TEST_F(PlanningCommands, FromKeepsWhatItCanAndSaysWhatMoved) {
+  const JsonValue kept = json_of(run("plan", {"--from", placing(2, 1), "-o", output, "--json"}));
+  EXPECT_EQ(kept.at("world_size").as_int(), 3);
+  EXPECT_EQ(kept.at("moved_bytes").as_int64(), 0);
+  const CommandResult shrunk = run("plan", {"--from", output, "--world-size", "2", "-o", output});
+  EXPECT_TRUE(mentions_all(shrunk.err,
+                           {"Moved", "143.05 MiB", "1 table", "1 of the 2 ranks is worth using"}));
+  EXPECT_EQ(json_of(run("plan", {"--tolerance", "2%", "-o", output, "--json"}))
+                .at("tolerance")
+                .as_double(),
+            0.02);
+  EXPECT_TRUE(mentions_all(run("plan", {"--tolerance", "2"}).err, {"--tolerance", "0.02 for 2%"}));
+}
+
+TEST_F(PlanningCommands, CapacityWritesAPlanAndAPage) {
+  const std::string page = folder / "page.html";
+  const Arguments machine = {"--qps", "5000", "--cores", "2", "--memory", "8GiB", "-o", output};
+  const auto capacity = [&](Arguments flags) {
+    flags.insert(flags.end(), machine.begin(), machine.end());
+    return run("capacity", flags);
+  };
+  EXPECT_EQ(capacity({"--p99-ms", "0.01"}).exit_code, 3);
+  EXPECT_FALSE(std::filesystem::exists(output));
+  EXPECT_EQ(capacity({"--p99-ms", "20", "--html", output}).exit_code, 2);
+  const JsonValue report =
+      json_of(capacity({"--p99-ms", "20", "--dense-ms", "1", "--html", page, "--json"}));
+  EXPECT_EQ(report.at("world_size").as_int(), 1);
+  EXPECT_GT(report.at("machines").as_int(), 3);  // The dense layers alone take 5 cores.
+  EXPECT_LE(report.at("p99_ms").as_double(), 20);
+  EXPECT_EQ(read_json_file(output).at("fleet").at("replicas").as_int(),
+            report.at("replicas").as_int());
+  EXPECT_EQ(run("check", {"--plan", output}).exit_code, 0);
+  EXPECT_GT(std::filesystem::file_size(page), 0);
+}
+
 }  // namespace
 }  // namespace shardwright

@@ -41,8 +41,11 @@ std::unique_ptr<CostModel> inference(Serving serving, const std::array<double, 5
                                .inter_host_gb_per_s = 2,
                                .intra_host_message_us = 13,
                                .inter_host_message_us = 17};
-  const Topology topology = complete_topology(
-      {.world_size = 4, .local_world_size = 2, .serving = serving, .costs = costs});
+  const Topology topology =
+      complete_topology({.world_size = 4,
+                         .local_world_size = serving == Serving::kLocal ? 4 : 2,
+                         .serving = serving,
+                         .costs = costs});
   return make_cost_model(CostModelKind::kInference, topology, model_of({table_of(60)}, 10));
 }
 

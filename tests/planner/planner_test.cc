@@ -290,7 +290,8 @@ TEST(Planner, PlansLargeModelsCloseToTheBound) {
     const Model model = model_of(mixed_tables(tables));
     Topology topology = gpu_ranks(world_size);
     topology.serving = Serving::kLocal;
-    const ShardingPlan plan = must_plan(model, with_spare_memory(model, topology, 0.2));
+    const ShardingPlan plan =
+        must_plan(model, with_spare_memory(model, topology, 0.2), {.tolerance = 0});
     EXPECT_LT(certified_gap(*plan.estimate), 0.04) << tables;
   }
 }

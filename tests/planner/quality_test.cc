@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <fstream>
+#include <numeric>
 #include <sstream>
 
 #include <gtest/gtest.h>
@@ -67,23 +68,42 @@ TEST(Quality, BeatsTorchRecOnItsOwnCostModel) {
   EXPECT_LE(mean_gap, 0.02);
 }
 
-TEST(Quality, CertifiesASmallGapUnderTheInferenceModel) {
-  double mean_gap = 0;
+// At tolerance 0, with memory raised where needed to 10% over the real bytes.
+std::vector<double> inference_gaps(Serving serving) {
+  std::vector<double> gaps;
   for (Baseline& baseline : read_baselines()) {
     Topology& topology = baseline.topology;
+    topology.serving = serving;
     int64_t real_bytes = 0;
     for (const TableConfig& table : baseline.model.modules[0].tables) {
-      const Block whole{.rows = table.rows(), .columns = table.embedding_dim};
       real_bytes +=
-          shard_footprint(table, ShardingType::kTableWise, {whole}, topology, 512).total_bytes();
+          shard_footprint(table, ShardingType::kTableWise, {whole_block(table)}, topology, 512)
+              .total_bytes();
     }
     topology.memory_bytes[0] = std::max(
         topology.memory_bytes[0], ceil_div(real_bytes * 11, int64_t{10} * topology.world_size));
-    const double gap = certified_gap(*plan_model(baseline.model, topology).plan.value().estimate);
-    EXPECT_LE(gap, 0.10) << baseline.line;
-    mean_gap += gap / 20;
+    gaps.push_back(certified_gap(
+        *plan_model(baseline.model, topology, {.tolerance = 0}).plan.value().estimate));
   }
-  EXPECT_LE(mean_gap, 0.04);
+  return gaps;
+}
+
+double mean_of(const std::vector<double>& values) {
+  return std::reduce(values.begin(), values.end()) / static_cast<double>(values.size());
+}
+
+TEST(Quality, CertifiesASmallGapUnderTheInferenceModel) {
+  const std::vector<double> gaps = inference_gaps(Serving::kLocal);
+  EXPECT_LE(std::ranges::max(gaps), 0.10);
+  EXPECT_LE(mean_of(gaps), 0.04);
+}
+
+TEST(Quality, CertifiesASmallGapAcrossProcesses) {
+  std::vector<double> gaps;
+  for (const Serving serving : {Serving::kPerRank, Serving::kFrontEnd, Serving::kSameBatch})
+    std::ranges::copy(inference_gaps(serving), std::back_inserter(gaps));
+  EXPECT_LE(std::ranges::max(gaps), 0.15);
+  EXPECT_LE(mean_of(gaps), 0.03);
 }
 
 TEST(Profiles, StateEveryConstantAndMatchTheDefaults) {

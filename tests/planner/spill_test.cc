@@ -41,8 +41,8 @@ int64_t cache_bytes(const ShardingPlan& plan, size_t table) {
 
 TEST(SpillPlans, NothingSpillsThatFits) {
   const Model model = model_of({sized_table("a", 60), sized_table("b", 60)});
-  EXPECT_EQ(plan_model(model, spilling(cpu_ranks(2, 100))).plan,
-            plan_model(model, cpu_ranks(2, 100)).plan);
+  EXPECT_EQ(plan_model(model, spilling(cpu_ranks(2, 100))).plan.value().tables,
+            plan_model(model, cpu_ranks(2, 100)).plan.value().tables);
   EXPECT_TRUE(mentions_all(plan_model(model, spilling(cpu_ranks(1))).warnings.at(0),
                            {"no memory is given"}));
 }

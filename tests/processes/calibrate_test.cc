@@ -18,8 +18,10 @@ TEST(Calibrate, WritesATopologyThatThePlannerTakes) {
   const Topology topology = read_topology(folder / "topology");
   EXPECT_EQ(topology, Topology{.costs = topology.costs});  // The config's ranks and memory stand.
   for (const auto& [name, member] : kCostFields) {
+    const bool is_of_server =
+        name == "request_us" || name == "shard_call_us" || name == "server_gb_per_s";
     EXPECT_EQ((topology.costs.*member).has_value(),
-              !name.starts_with("inter_host") && name.find("_read_") == name.npos)
+              !name.starts_with("inter_host") && name.find("_read_") == name.npos && !is_of_server)
         << name;
   }
   const JsonValue report = parse_json(result.out, "the report");

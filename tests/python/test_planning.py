@@ -173,3 +173,35 @@ def test_profile_finds_per_request_features():
 def test_profile_refusals(batches, message):
     with pytest.raises(shardwright.InvalidInputError, match=message):
         shardwright.profile(batches)
+
+
+def test_a_plans_topology_is_the_default_for_checking_it_and_for_planning_from_it(tmp_path):
+    hosts = {"world_size": 4, "local_world_size": 2, "compute_device": "cuda", "serving": "per_rank"}
+    made = shardwright.plan(CONFIG, topology=hosts, batch_size=64)
+    made.save(tmp_path / "plan.json")
+    assert shardwright.check_plan(CONFIG, tmp_path / "plan.json").estimate["score_ms"] == made.estimate["score_ms"]
+    on_cpus = shardwright.check_plan(CONFIG | {"topology": {"compute_device": "cpu"}}, made)
+    assert on_cpus.estimate == shardwright.check_plan(CONFIG, made, compute_device="cpu").estimate
+    assert "cpu ranks" in str(on_cpus) and "per_rank" in str(on_cpus)
+    again = shardwright.plan(CONFIG, previous=tmp_path / "plan.json")
+    assert again.moved_bytes == 0 and again.plan == made.plan and made.moved_bytes is None
+    assert "Moved" in str(shardwright.plan(CONFIG, previous=made, world_size=5))
+
+
+def test_loading_takes_no_device_or_memory_from_a_plan():
+    model = dlrm()
+    made = shardwright.plan(model, world_size=2, compute_device="cuda", device_memory_size="1GiB").to_dict()
+    made["topology"]["memory"] = 1
+    with pytest.raises(shardwright.InvalidInputError, match="too few"):
+        shardwright.check_plan(model, made)
+    _, applied = shardwright.shard_quant_model(model, sharding_plan=made)
+    assert "cpu ranks" in str(applied)
+
+
+def test_capacity():
+    found = shardwright.capacity(CONFIG, qps=20_000, p99_ms=10, memory="16GiB", cores=4, dense_ms=1, batch_size=32)
+    assert found.machines == found.replicas > 6 and found.p99_ms <= 10 and found.max_qps >= 20_000
+    assert found.plan.to_dict()["fleet"]["replicas"] == found.replicas
+    assert f"{found.machines} machines" in str(found) and found.html().count("<svg") == 3
+    with pytest.raises(shardwright.NoPlanError, match="the dense layers limit it"):
+        shardwright.capacity(CONFIG, qps=1, p99_ms=10, memory="16GiB", dense_ms=20)

@@ -70,6 +70,23 @@ def test_memory_follows_the_plan_and_each_component_selects_its_own_pods(manifes
     assert container_of(on_gpus, "ranker-rank-0")["resources"]["limits"]["nvidia.com/gpu"] == "1"
 
 
+@pytest.mark.parametrize(("gibibytes", "ranks"), [(64, 1), (16, 2)])
+def test_the_result_of_capacity_fits_its_machines(manifests, run, command, tmp_path, gibibytes, ranks):
+    tables = [{"name": "t", "count": 2, "num_embeddings": 2**24, "embedding_dim": 64, "data_type": "FP32"}]
+    config, plan = tmp_path / "ranker.json", tmp_path / "plan.json"
+    config.write_text(json.dumps({"tables": tables}))
+    question = ["--qps", 9000, "--p99-ms", 30, "--dense-ms", 2, "--cores", 8, "--memory", f"{gibibytes}GiB"]
+    report = json.loads(run(command, "capacity", config, *question, "-o", plan, "--json"))
+    assert report["world_size"] == ranks
+    objects = manifests(config, "--plan", plan)
+    pods = {name: each["spec"]["replicas"] for (kind, name), each in objects.items() if kind == "Deployment"}
+    shards = {f"ranker-rank-{rank}": report["replicas"] for rank in range(ranks) if ranks > 1}
+    assert pods == {"ranker": report["machines"]} | shards
+    on_a_machine = [container_of(objects, name)["resources"]["requests"] for name in ("ranker", *shards)[:2]]
+    assert 7.9 < sum(float(each["cpu"]) for each in on_a_machine) <= 8
+    assert 2 * 8192 / ranks < sum(int(each["memory"].removesuffix("Mi")) for each in on_a_machine) <= gibibytes * 1024
+
+
 def test_text_stays_text_and_bad_names_are_refused(manifests, run, command, folder):
     text = 'a: "b"\n- $(HOME) {c} \x85\u2028\x7f'
     container = container_of(manifests(folder, "--volume-path", text, "--name", "no", "--insecure"), "no")

@@ -16,7 +16,7 @@ from shardwright._calls import entry_point, interruptibly
 from shardwright._config import Path, as_path, to_json
 from shardwright._describe import Options, describe
 from shardwright._errors import InvalidInputError, WrongTypeError
-from shardwright._plan import AnyPlan
+from shardwright._plan import AnyPlan, as_plan
 from shardwright._torch.batches import native_batch
 from shardwright._torch.file_options import DiskReader, FileOptions
 from shardwright._torch.ranks import Ranks
@@ -112,7 +112,9 @@ def _load(folder: str, sharding_plan: Any, runtime: str, **options: Any) -> _Loa
     dense = interruptibly(_native.DenseModel, folder)
     tables = os.path.join(folder, TABLES)
     config = json.loads(interruptibly(_native.reconcile, to_json(describe(tables, **options)), tables))
-    plan = _planning.plan(config) if sharding_plan is None else _planning.check_plan(config, sharding_plan)
+    plan = (
+        _planning.plan(config) if sharding_plan is None else _planning.review(to_json(config), as_plan(sharding_plan))
+    )
     engine = interruptibly(
         _native.Engine.from_file, to_json(config), to_json(plan.to_dict()), tables, _native.Runtime(runtime, None)
     )

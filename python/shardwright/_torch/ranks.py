@@ -34,6 +34,8 @@ class Ranks:
         self._named_gpus = gpus
         self._group_gpus: list[Gpu | None] = [None]
         self._own_gpu: int | None = None
+        # Hosts may differ in size, but all ranks must plan alike.
+        self._ranks_on_host = None if group is None else self._gather(_native.launcher_ranks_on_host(group.size()))[0]
         if group is not None and _backends(group).get("cuda", "gloo") != "gloo" and torch.cuda.is_available():
             self._own_gpu = gpus[group.rank() % len(gpus)] if gpus else torch.cuda.current_device()
             each = self._gather((find_gpu(self._own_gpu), secrets.token_hex(16)))
@@ -64,7 +66,8 @@ class Ranks:
         size = self._group.size()
         if topology.get("world_size", size) != size:
             raise InvalidInputError(f"world_size is {topology['world_size']}, but the process group's size is {size}")
-        return {"world_size": size, "serving": "per_rank"} | topology
+        hosts = {} if self._ranks_on_host is None else {"local_world_size": self._ranks_on_host}
+        return {"world_size": size, "serving": "per_rank"} | hosts | topology
 
     def runtime_options(self, threads: int, bad_ids: str, defer_errors: bool, files: FileOptions | None = None) -> str:
         own = {"gpus": self._named_gpus, "source_rank": self._source_rank} | (files or FileOptions()).as_fields()

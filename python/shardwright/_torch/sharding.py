@@ -152,7 +152,7 @@ def shard_quant_model(
                     source = weights
     ranks.take_types_from_source(config)
     with ranks.agreeing():
-        plan = _planning.plan(config) if supplied is None else _planning.check_plan(config, supplied)
+        plan = _planning.plan(config) if supplied is None else _planning.review(to_json(config), supplied)
         stated = options.get("output_dtype") or topology.get("output_dtype")
         output_types = {c.paths[0]: output_type(stated or _own_output_dtype(c.module)) for c in survey.collections}
 
