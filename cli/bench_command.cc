@@ -90,6 +90,8 @@ class BenchCommand final : public ServingCommand {
                     int64_t{0});
     flags.add_whole({"--iterations", "N", "Timed calls. Default: a second's worth"}, timing_.calls,
                     int64_t{1});
+    flags.add_whole({"--callers", "N", "Threads that call at once. Default: 1"}, timing_.callers, 1,
+                    1024);
     flags.add({"--instruction-set", "NAME", "AVX3, AVX2 or SSE2. Default: this CPU's best"},
               force_instruction_set);
     inputs_.declare_max_rows(flags);
@@ -120,13 +122,14 @@ class BenchCommand final : public ServingCommand {
       if (batches.empty()) return;
       const bool spills = total_of(sharded.model.stats()).spilled_bytes > 0;
       // A row cache is far larger than the CPU's, so with one no random batch is used twice.
-      if (spills && batch_paths_.empty()) batches.resize(1);
+      const bool renews = spills && batch_paths_.empty();
+      if (renews && timing_.callers > 1) refuse("--callers needs --input when tables spill");
+      if (renews) batches.resize(1);
       ServingStats warm;
       TimingOptions timing = timing_;
       timing.before_call = [&](int64_t calls) {
         if (calls == timing_.warmup_calls) warm = sharded.model.stats();
-        if (spills && batch_paths_.empty())
-          batches.front() = make_random_batch(workload.model, {seeds_.bits()});
+        if (renews) batches.front() = make_random_batch(workload.model, {seeds_.bits()});
       };
       latency = time_forward(sharded.model, batches, timing, ranks_);
       served = sharded.model.stats().since(warm);
@@ -154,7 +157,10 @@ class BenchCommand final : public ServingCommand {
       if (hit_rate) json.field("hit_rate", *hit_rate);
       if (!served.disk_reader.empty())
         json.field("disk_reader", served.disk_reader).field("direct_io", served.direct_io);
-      if (ranks_.in_group()) write_processes(processes, json);
+      if (ranks_.in_group()) {
+        write_processes(processes, json);
+        json.field("ranks_in_shared_memory", ranks_.group.communicator->ranks_in_shared_memory());
+      }
       fmt::print("{}", json.field("peak_memory_bytes", peak_bytes).end().finish());
       return kExitSuccess;
     }

@@ -18,6 +18,7 @@ struct TimingOptions {
   int64_t warmup_calls = 3;
   std::optional<int64_t> calls;  // Unset: for `seconds`, and at least 5.
   double seconds = 1;
+  int callers = 1;  // Threads, which share the calls. Each calls `before_call`.
   // If set, it is told how many calls have been made, before each. It is not timed.
   std::function<void(int64_t)> before_call;
 };

@@ -1,6 +1,7 @@
 #include "shardwright/comm/communicator.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <future>
 #include <optional>
 #include <utility>
@@ -10,6 +11,7 @@
 
 #include "shardwright/comm/packing.h"
 #include "shardwright/comm/round.h"
+#include "shardwright/comm/shared_memory.h"
 #include "shardwright/core/error.h"
 #include "shardwright/core/random.h"
 
@@ -194,9 +196,22 @@ DeviceId Communicator::connect_gpu(std::optional<int> index) {
   return gpu;
 }
 
+void Communicator::connect_host() {
+  if (!backends_.cpu || !backends_.cpu->joins_processes() || world_size() == 1) return;
+  if (is_host_connected_) return;
+  Round round(*this, "connect_host");
+  const char* const setting = std::getenv("SHARDWRIGHT_SHARED_MEMORY");
+  const bool willing = setting == nullptr || std::string_view(setting) != "0";
+  std::vector<std::unique_ptr<HostLink>> links = link_host(round, rank(), world_size(), willing);
+  is_host_connected_ = true;
+  ranks_in_shared_memory_ = static_cast<int>(
+      world_size() - std::ranges::count(links, nullptr, &std::unique_ptr<HostLink>::get));
+  if (ranks_in_shared_memory_ > 0) host_ = make_shared_memory_transport(control_, std::move(links));
+}
+
 Transport& Communicator::backend_for(DeviceId device) const {
   const bool on_host = device.type == DeviceType::kCpu;
-  Transport* transport = (on_host ? backends_.cpu : backends_.cuda).get();
+  Transport* transport = on_host ? (backends_.cpu ? host_.get() : nullptr) : backends_.cuda.get();
   if (transport == nullptr && !on_host && backends_.make_cuda) {
     refuse(
         "a buffer lies on cuda, but this group has a back end only for cpu until every rank calls "

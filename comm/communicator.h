@@ -58,6 +58,12 @@ class Communicator {
   // without a timeout for any that has nothing to say, so here each pair exchanges a byte.
   DeviceId connect_gpu(std::optional<int> index = {});
 
+  // Every rank calls this, as joining a group and loading a model do. Ranks of one host then move
+  // host memory through shared memory, unless SHARDWRIGHT_SHARED_MEMORY is 0 on one of them.
+  void connect_host();
+  // The other ranks that this one reaches in that way.
+  int ranks_in_shared_memory() const { return ranks_in_shared_memory_; }
+
   // Refuses a device that has no back end.
   Transport& backend_for(DeviceId device) const;
 
@@ -84,6 +90,9 @@ class Communicator {
   bool is_gpu_connected_ = false;
   const std::shared_ptr<Transport> control_;  // For headers, which lie in host memory.
   const std::chrono::milliseconds timeout_;
+  std::shared_ptr<Transport> host_ = control_;  // Or shared memory in front of it. Set in a round.
+  bool is_host_connected_ = false;
+  int ranks_in_shared_memory_ = 0;
 
   std::mutex turn_;      // Held by a Round.
   std::string failure_;  // Why the group is broken, if it is.

@@ -87,6 +87,7 @@ std::shared_ptr<Communicator> join(JoinBackend& backend, const Rendezvous& at,
   make_new_threads_patient();
   auto communicator = std::make_shared<Communicator>(backend.connect(address), timeout);
   if (at.rank == 0) store.set(kFormedKey, "1");
+  communicator->connect_host();
   Round(*communicator, "join")
       .exchange_headers(HeaderPayload{});  // Rank 0 must not leave with the store too soon.
   return communicator;

@@ -98,14 +98,14 @@ void Round::exchange_over(Transport& transport, std::string_view step, std::span
 
 void Round::exchange(std::string_view step, std::span<const Bytes> send,
                      std::span<const MutableBytes> receive, DeviceId device) {
-  exchange_over(device == DeviceId{} ? *communicator_.control_ : communicator_.backend_for(device),
+  exchange_over(device == DeviceId{} ? *communicator_.host_ : communicator_.backend_for(device),
                 step, send, receive);
 }
 
 void Round::all_reduce(std::string_view step, const MutableTensorView& contiguous_vector) {
   const DeviceId device = contiguous_vector.device;
   Transport& transport =
-      device == DeviceId{} ? *communicator_.control_ : communicator_.backend_for(device);
+      device == DeviceId{} ? *communicator_.host_ : communicator_.backend_for(device);
   const int64_t bytes = communicator_.world_size() > 1 ? contiguous_vector.size_bytes() : 0;
   attempt(step, {.bytes_sent = bytes, .bytes_received = bytes},
           [&](Deadline deadline) { transport.all_reduce(contiguous_vector, deadline); });

@@ -26,6 +26,8 @@ std::span<Byte> bytes_of(const BasicTensorView<Byte>& view) {
   return {view.data, static_cast<size_t>(view.size_bytes())};
 }
 
+class SharedBuffers;
+
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -43,6 +45,12 @@ class Transport {
 
   // The group is broken, so do not count on the other ranks when closing.
   virtual void give_up() noexcept {}
+
+  // Whether the ranks are processes, so that those of one host should share memory instead.
+  virtual bool joins_processes() const { return false; }
+
+  // Null unless it shares memory with that rank. Any thread may call this.
+  virtual SharedBuffers* buffers_shared_with(int /*rank*/) const { return nullptr; }
 
   // The rest have defaults for host memory.
 

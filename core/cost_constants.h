@@ -45,6 +45,9 @@ struct CostConstants {
   std::optional<double> shard_call_us;    // Per call to a shard server, on each side.
   std::optional<double> server_gb_per_s;  // Receiving or sending tensors.
 
+  // For each shard and feature, and each caller in another process, at both ends.
+  std::optional<double> remote_shard_ns;
+
   bool operator==(const CostConstants&) const = default;
 };
 
@@ -53,7 +56,7 @@ struct CostField {
   std::optional<double> CostConstants::* member;
 };
 
-inline constexpr std::array<CostField, 23> kCostFields = {{
+inline constexpr std::array<CostField, 24> kCostFields = {{
     {"shard_ns", &CostConstants::shard_ns},
     {"bag_ns", &CostConstants::bag_ns},
     {"id_ns", &CostConstants::id_ns},
@@ -77,6 +80,7 @@ inline constexpr std::array<CostField, 23> kCostFields = {{
     {"request_us", &CostConstants::request_us},
     {"shard_call_us", &CostConstants::shard_call_us},
     {"server_gb_per_s", &CostConstants::server_gb_per_s},
+    {"remote_shard_ns", &CostConstants::remote_shard_ns},
 }};
 
 }  // namespace shardwright

@@ -14,29 +14,30 @@ constexpr double kMsPerUs = 1e-3;
 
 // The profiles in configs/topologies/ hold the same figures, and say where each comes from.
 constexpr CostConstants kCpuCosts = {
-    .shard_ns = 100,
-    .bag_ns = 0,
-    .id_ns = 4,
-    .cache_line_ns = 3,
-    .value_ns = 0.04,
-    .packed_value_ns = 0,
-    .route_ns = 2,
-    .remote_route_ns = 0,
-    .write_gb_per_s = 10,
+    .shard_ns = 55,
+    .bag_ns = 1,
+    .id_ns = 3.5,
+    .cache_line_ns = 1.2,
+    .value_ns = 0.03,
+    .packed_value_ns = 0.01,
+    .route_ns = 1,
+    .remote_route_ns = 7,
+    .write_gb_per_s = 30,
     .miss_ns = 0,
     .miss_line_ns = 0,
     .cache_mb = 0,
     .zipf_exponent = 1.05,
-    .intra_host_gb_per_s = 2.5,
+    .intra_host_gb_per_s = 3,
     .inter_host_gb_per_s = 1.25,
-    .intra_host_message_us = 200,
+    .intra_host_message_us = 1,
     .inter_host_message_us = 300,
     .disk_read_us = 6,
     .host_read_gb_per_s = 20,
-    .call_ns = 0,
+    .call_ns = 1300,
     .request_us = 170,
     .shard_call_us = 90,
     .server_gb_per_s = 1,
+    .remote_shard_ns = 250,
 };
 constexpr CostConstants kA100Costs = {
     .shard_ns = 50,
@@ -62,6 +63,7 @@ constexpr CostConstants kA100Costs = {
     .request_us = 170,
     .shard_call_us = 90,
     .server_gb_per_s = 1,
+    .remote_shard_ns = 0,
 };
 
 // The topology whose times apply. The bytes are always those of the stated one.
@@ -166,9 +168,10 @@ class InferenceCostModel : public CostModel {
     }
     const double call_ms = *costs_.call_ns * kMsPerNs + lookups_ms;
     if (topology_.world_size == 1 || ranks_share_threads()) return call_ms;
-    const double traffic_ms = requests_ms + responses_ms;
-    return call_ms + traffic_ms +
-           (header_exchanges() + (traffic_ms > 0 ? data_exchanges() : 0)) * message_ms();
+    const bool has_traffic =
+        std::ranges::max(ranks, {}, &ShardCost::traffic_bytes).traffic_bytes > 0;
+    return call_ms + requests_ms + responses_ms +
+           (header_exchanges() + (has_traffic ? data_exchanges() : 0)) * message_ms();
   }
 
  private:
@@ -187,8 +190,10 @@ class InferenceCostModel : public CostModel {
     return shard_load(topology_, replicas, rank);
   }
 
-  double fixed_ms(const TableConfig& table) const {
-    return kMsPerNs * *costs_.shard_ns * static_cast<double>(table.feature_names.size());
+  double fixed_ms(const TableConfig& table, const ShardLoad& load) const {
+    const double callers = serves(Serving::kLocal) ? 0 : load.remote_callers;
+    return kMsPerNs * (*costs_.shard_ns + callers * *costs_.remote_shard_ns) *
+           static_cast<double>(table.feature_names.size());
   }
 
   double id_ns(const TableConfig& table, int64_t columns, double miss_share) const {
@@ -241,13 +246,17 @@ class InferenceCostModel : public CostModel {
       // Each row shard maps all the ids, unless one thread reads them as one.
       batch_ns += (ranks_share_threads() ? share : 1) * ids * map_ns(table, misses);
       if (block.rows < table.rows()) batch_ns += ids * route_ns(routing, share);
+      const double rows_of_bag = share * (routing.is_sequence() ? table.pooling_factors[f] : 1);
+      const auto write_bags_ns = [&](double count) {
+        const auto row_bytes =
+            static_cast<double>(block.columns * element_bytes(topology_.output_dtype));
+        return write_ns(count * rows_of_bag, count * rows_of_bag * row_bytes);
+      };
+      // A sample that shares another's bag reads its result, and writes a copy.
+      if (topology_.compute_device == DeviceType::kCpu)
+        batch_ns += 2 * write_bags_ns(std::max(static_cast<double>(batch_size_) - bags, 0.0));
       if (ranks_share_threads()) {
-        // The shards write the output itself, also for samples that share a bag with another.
-        const double rows = share * std::max(bags, static_cast<double>(batch_size_)) *
-                            (routing.is_sequence() ? table.pooling_factors[f] : 1);
-        batch_ns += write_ns(
-            rows,
-            rows * static_cast<double>(block.columns * element_bytes(topology_.output_dtype)));
+        batch_ns += write_bags_ns(bags);  // The shards write the output itself.
         continue;
       }
       const double copies = replicas.count;
@@ -258,7 +267,8 @@ class InferenceCostModel : public CostModel {
       request_bytes += load.remote_callers * message.request_bytes;
     }
     return {
-        load.batches > 0 ? fixed_ms(table) + load.batches * batch_ns * kMsPerNs : 0, traffic_bytes,
+        load.batches > 0 ? fixed_ms(table, load) + load.batches * batch_ns * kMsPerNs : 0,
+        traffic_bytes,
         shard_footprint(table, type, {block}, stated_, batch_size_, replicas.count).total_bytes(),
         request_bytes};
   }

@@ -208,6 +208,11 @@ ServingStats ShardedModel::stats() const {
   return stats;
 }
 
+bool ShardedModel::may_wait() const {
+  return engine_->group != nullptr || topology().compute_device != DeviceType::kCpu ||
+         engine_->live.current()->weights->reads_files();
+}
+
 void ShardedModel::sit_out() const {
   if (engine_->group != nullptr && !engine_->shared->left_behind) engine_->group->sit_out();
 }

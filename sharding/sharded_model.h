@@ -106,6 +106,9 @@ class ShardedModel {
   // it returns the number of ids skipped since then.
   int64_t check_deferred() const;
 
+  // Whether a call may wait for other ranks, a disk or a GPU, however small its batch.
+  bool may_wait() const;
+
   // Takes a turn without a batch. Outside a group, these three do nothing.
   void sit_out() const;
 

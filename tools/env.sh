@@ -32,6 +32,13 @@ shardwright_install() (
     "${packages[@]}" >&2 && touch "$1/.complete"
 )
 
+# shardwright_unpack_debian FOLDER PACKAGE: without its dependencies, and without installing it.
+shardwright_unpack_debian() (
+  mkdir -p "$1/lists/partial"
+  apt=(apt-get -qq -o "Dir::State::Lists=$1/lists" -o "Dir::Cache=$1")
+  cd "$1" && { "${apt[@]}" update && "${apt[@]}" download "$2" && dpkg-deb -x "$2"_*.deb .; } >&2
+)
+
 # Compiling needs no driver, so conda is told that there is one.
 shardwright_install_cuda() {
   [[ -e $SHARDWRIGHT_CUDA/.complete ]] || CONDA_OVERRIDE_CUDA=13.0 \

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from tools.interop.command import ROOT
+from tools.interop.command import ROOT, Shardwright
 
 
 @cache
@@ -23,6 +24,15 @@ def install_package(scratch: Path) -> ModuleType:
     )
     sys.path.insert(0, str(target))
     return importlib.import_module("shardwright")
+
+
+def wheel_command(scratch: Path) -> Shardwright:
+    """The command of the wheel which `install_package` put there, under this Python."""
+    script = scratch / "wheel-command"
+    words = shlex.join(["env", f"PYTHONPATH={scratch / 'package'}", sys.executable, "-P", "-m", "shardwright"])
+    script.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+    script.chmod(0o755)
+    return Shardwright(script)
 
 
 def server_program(scratch: Path) -> Path:

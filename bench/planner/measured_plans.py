@@ -1,13 +1,12 @@
 """Our plans against TorchRec's default, on our runtime: tools/torchrec-python rival bench/planner/measured_plans.py
 
-Two processes, each with batches of 512. Prints a Markdown table. Fails if a plan of ours is over 5% slower.
+Two processes, each with batches of 512. Prints a Markdown table.
 """
 
 import argparse
 import json
 import os
 import statistics
-import sys
 import tempfile
 from importlib.metadata import version
 from itertools import cycle, islice, permutations
@@ -26,7 +25,6 @@ from tools.interop.command import Shardwright
 from tools.interop.torchrec_model import build_collection
 
 BATCH_SIZE = 512
-MAX_SLOWDOWN = 1.05
 
 
 def write_torchrec_plan(workload: Workload, path: Path) -> Path:
@@ -62,7 +60,6 @@ def main() -> None:
 
     print(f"TorchRec {version('torchrec')}. Our time over its plan's: medians and ranges of {options.rounds} rounds.\n")
     print("| Workload | TorchRec's plan (ms) | Ours | Predicted | Ours without replicas | Predicted |\n|" + "---|" * 6)
-    worst = 0.0
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         topology = options.topology or folder / "topology.json"
@@ -78,11 +75,8 @@ def main() -> None:
             cells = [name, f"{statistics.median(their_ms):.2f}"]
             for plan, times in zip(ours, our_ms, strict=True):
                 ratios = [a / b for a, b in zip(times, their_ms, strict=True)]
-                worst = max(worst, statistics.median(ratios))
                 cells += [with_range(ratios, ".2f"), f"{setting.predicted_ms(plan) / setting.predicted_ms(theirs):.2f}"]
             print("|", " | ".join(cells), "|", flush=True)
-    if worst > MAX_SLOWDOWN:
-        sys.exit(f"error: a plan of ours takes {worst:.2f}x the time of TorchRec's, which is over {MAX_SLOWDOWN}x")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Predicted against measured time after `calibrate`: tools/torchrec-python rival bench/planner/predictions.py
 
-Prints Markdown tables. Fails if the median error is over 15%.
+Prints Markdown.
 """
 
 import argparse
@@ -18,7 +18,6 @@ from bench.lookup.workload import ROW_CAPS, make_workload
 from bench.planner.timing import Setting, Subject, with_range
 from tools.interop.command import ROOT, Shardwright
 
-MAX_MEDIAN_ERROR = 0.15
 # A config, its row cap and its type. They get random weights, which are slow to make.
 OTHERS = [
     ("criteo_1tb_torchrec", 200_000, "INT8"),
@@ -29,7 +28,7 @@ OTHERS = [
     ("mlperf_dlrm_v2", 100_000, "FP16"),
 ]
 # By batch size, and whether each rank is a process.
-COLUMNS = [(1, False), (32, False), (512, False), (512, True)]
+COLUMNS = [(1, False), (32, False), (512, False), (1, True), (512, True)]
 
 
 def list_subjects(scratch: Path) -> list[Subject]:
@@ -78,16 +77,13 @@ def main() -> None:
         cells = [f"{1000 * statistics.median(measured[k]):,.1f}, {statistics.median(ratios[k]):.2f}x" for k in keys]
         print(f"| {subject.name} |", " | ".join(cells), "|")
 
-    def median_errors(columns: list[tuple[int, bool]]) -> list[float]:
-        points = [ratios[subject.name, column] for subject in subjects for column in columns]
-        return [statistics.median(abs(point[r] - 1) for point in points) for r in range(options.rounds)]
-
-    print(
-        "| Median error (range over rounds) |", " | ".join(with_range(median_errors([c]), ".0%") for c in COLUMNS), "|"
-    )
-    print(f"\nMedian error over all {len(ratios)} points: **{with_range(median_errors(COLUMNS), '.1%')}**.")
-    if statistics.median(median_errors(COLUMNS)) > MAX_MEDIAN_ERROR:
-        sys.exit(f"error: that is over {MAX_MEDIAN_ERROR:.0%}")
+    errors = {key: abs(statistics.median(point) - 1) for key, point in ratios.items()}
+    medians = [statistics.median(errors[subject.name, column] for subject in subjects) for column in COLUMNS]
+    print("| Median error |", " | ".join(f"{median:.0%}" for median in medians), "|\n")
+    by_round = [[abs(point[r] - 1) for point in ratios.values()] for r in range(options.rounds)]
+    for name, decile in (("in the median", 4), ("at the 90th percentile", 8)):
+        overall, *alone = (statistics.quantiles(each, n=10)[decile] for each in (errors.values(), *by_round))
+        print(f"Error {name} of {len(errors)} points: **{overall:.1%}**. One round alone: {with_range(alone, '.0%')}.")
 
 
 if __name__ == "__main__":

@@ -106,11 +106,11 @@ class Run:
 
 
 def run_planner(problem: Problem, cost_model: str, repeats: int = 1) -> Run:
-    """Takes the median time, and checks that every run gives the same bytes."""
+    """At tolerance 0. Takes the median time, and checks that every run gives the same bytes."""
     times, texts, peak_bytes = [], set(), 0
     for _ in range(repeats):
         with tempfile.TemporaryFile() as plan, tempfile.TemporaryFile() as log:
-            command = [str(SHARDWRIGHT), "plan", *problem.flags(), "--cost-model", cost_model]
+            command = [str(SHARDWRIGHT), "plan", *problem.flags(), "--cost-model", cost_model, "--tolerance", "0"]
             start = time.perf_counter()
             process = subprocess.Popen(command, stdout=plan, stderr=log)
             _, status, usage = os.wait4(process.pid, 0)

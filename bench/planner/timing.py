@@ -39,7 +39,7 @@ class Setting:
         return path
 
     def predicted_ms(self, plan: Path) -> float:
-        return float(json.loads(self._run("check", plan, "--plan", plan, "--json"))["score_ms"])
+        return float(json.loads(self._run("check", plan, "--plan", plan, "--json"))["predicted_ms"])
 
     def measured_ms(self, plan: Path) -> float:
         """The median call, on Zipf ids that differ by call and by rank. Of two processes, the slower."""

@@ -1,6 +1,6 @@
-"""Times two processes over Gloo, side by side with TorchRec: tools/torchrec-python rival bench/processes/compare.py
+"""Times two processes side by side with TorchRec: tools/torchrec-python rival bench/processes/compare.py
 
-Prints a Markdown table.
+Both have FP32 tables and are called from Python. Prints a Markdown table, and fails if their outputs differ.
 """
 
 import argparse
@@ -16,11 +16,16 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from bench.lookup.package import install_package
 from bench.lookup.settings import positive
-from bench.lookup.workload import BATCH_SIZES, WORLD_SIZE, Workload, make_workload
-from tools.interop.command import Shardwright
+from bench.lookup.workload import BATCH_SIZES, MODULE_PATH, WORLD_SIZE, Workload, make_workload
+from bench.planner.timing import with_range
+from bench.processes.timed_rank import OUR_FORMS, TORCHREC_FORMS
+from tools.interop.command import ROOT, Shardwright
+from tools.interop.torchrec_model import POOLED, module_config
 
 WORKLOADS = ["criteo_kaggle", "mlperf_dlrm_v2"]
+MOST_ROWS = 200_000
 WARMUP_CALLS, TIMED_CALLS = 20, 100
 
 
@@ -40,14 +45,6 @@ def write_batches(workload: Workload, batch_size: int, folder: Path) -> list[str
     return names
 
 
-def write_config(workload: Workload, folder: Path) -> Path:
-    """Given the choice, our planner would replicate tables this small, and then no request would use the network."""
-    split = {"sharding_types": ["table_wise", "column_wise", "row_wise"]}
-    config = {"tables": [{**table, "constraints": split} for table in workload.tables]}
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder / "config.json"
-
-
 def time_ours(shardwright: Shardwright, workload: Workload, problem: list[object], batches: list[str]) -> float:
     """`problem` is the config and any further flags."""
     report = shardwright(
@@ -59,16 +56,17 @@ def time_ours(shardwright: Shardwright, workload: Workload, problem: list[object
     return float(json.loads(report)["latency_us"]["p50"])
 
 
-def time_torchrec(workload: Workload, batches: dict[int, list[str]], folder: Path) -> dict[int, dict[str, float]]:
+def time_forms(workload: Workload, batches: dict[int, list[str]], folder: Path) -> dict[int, dict[str, float]]:
     """Microseconds by batch size, then by form."""
     job = {"config": workload.config, "batches": batches, "warmup_calls": WARMUP_CALLS}
     (folder / "job.json").write_text(json.dumps(job))
     (folder / "store").unlink(missing_ok=True)
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    script = Path(__file__).with_name("torchrec_rank.py")
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(folder / "package")])
+    script = Path(__file__).with_name("timed_rank.py")
     ranks = [subprocess.Popen([sys.executable, script, folder, str(r)], env=environment) for r in range(WORLD_SIZE)]
     if any([rank.wait() for rank in ranks]):
-        sys.exit("error: TorchRec failed")
+        sys.exit("error: a rank failed")
     return {int(size): us for size, us in json.loads((folder / "times.json").read_text()).items()}
 
 
@@ -76,37 +74,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--scratch", type=Path, default=Path(os.environ.get("SHARDWRIGHT_CACHE", ".")) / "lookup-grid")
-    Shardwright.add_option(parser)
     options = parser.parse_args()
-    shardwright = Shardwright.from_options(options)
-
-    rows, speedups = [], []
-    for name in WORKLOADS:
-        workload = make_workload(name, options.scratch)
-        ours: dict[int, list[float]] = {size: [] for size in BATCH_SIZES}
-        theirs = []
-        with tempfile.TemporaryDirectory() as scratch:
-            batches = {size: write_batches(workload, size, Path(scratch)) for size in BATCH_SIZES}
-            config = write_config(workload, Path(scratch))
-            os.sync()
-            for _ in range(options.rounds):
-                theirs.append(time_torchrec(workload, batches, Path(scratch)))
-                for size in BATCH_SIZES:
-                    ours[size].append(time_ours(shardwright, workload, [config, "--batch-size", size], batches[size]))
-        for size in BATCH_SIZES:
-            forms = {form: [times[size][form] for times in theirs] for form in theirs[0][size]}
-            form, rival = min(forms.items(), key=lambda entry: statistics.median(entry[1]))
-            ratios = [a / b for a, b in zip(rival, ours[size], strict=True)]
-            speedups.append(statistics.median(ratios))
-            rows.append(
-                f"| {name} | {size} | {statistics.median(ours[size]):,.0f} | {statistics.median(rival):,.0f} "
-                f"| {form} | {speedups[-1]:.1f}x ({min(ratios):.1f} to {max(ratios):.1f}) |"
-            )
 
     print(f"TorchRec {version('torchrec')}. Medians and ranges of {options.rounds} rounds.\n")
-    print("| Workload | Batch on each rank | Shardwright (µs) | TorchRec (µs) | Its faster form | Speed-up (range) |")
-    print("|---|---|---|---|---|---|", *rows, sep="\n")
-    print(f"\nGeometric mean: **{statistics.geometric_mean(speedups):.1f}x**.")
+    print(
+        "| Workload | Batch on each rank | TorchRec (µs) | Shardwright | Speed-up | Over Gloo | Speed-up |\n"
+        + "|---" * 7
+        + "|"
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        install_package(folder)
+        for name in WORKLOADS:
+            whole = make_workload(name, options.scratch)
+            tables = [t | {"num_embeddings": min(t["num_embeddings"], MOST_ROWS)} for t in whole.tables]
+            workload = Workload(name, {"modules": [module_config(MODULE_PATH, POOLED, *tables)]}, Path())
+            batches = {size: write_batches(workload, size, folder) for size in BATCH_SIZES}
+            os.sync()
+            rounds = [time_forms(workload, batches, folder) for _ in range(options.rounds)]
+            for size in BATCH_SIZES:
+                forms = {form: [times[size][form] for times in rounds] for form in rounds[0][size]}
+                rival = min((forms[form] for form in TORCHREC_FORMS), key=statistics.median)
+                cells = [name, str(size), f"{statistics.median(rival):,.0f}"]
+                for ours in (forms[form] for form in OUR_FORMS):
+                    ratios = [a / b for a, b in zip(rival, ours, strict=True)]
+                    cells += [f"{statistics.median(ours):,.0f}", with_range(ratios, ".1f")]
+                print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -92,6 +92,7 @@ class C10dTransport final : public Transport {
   int rank() const override { return backend_->getRank(); }
   int world_size() const override { return backend_->getSize(); }
   DeviceId device() const override { return device_; }
+  bool joins_processes() const override { return true; }
 
   void exchange(std::span<const Bytes> send, std::span<const MutableBytes> receive,
                 Deadline deadline) override {

@@ -84,9 +84,9 @@ CostConstants fit_lookup_costs(std::span<const Measurement> measurements, double
 
 CostConstants fit_message_costs(std::span<const Measurement> measurements,
                                 const CostConstants& lookup_costs) {
-  constexpr Constant kUnknowns[] = {&C::remote_route_ns, &C::intra_host_gb_per_s,
-                                    &C::inter_host_gb_per_s, &C::intra_host_message_us,
-                                    &C::inter_host_message_us};
+  constexpr Constant kUnknowns[] = {&C::remote_route_ns,       &C::remote_shard_ns,
+                                    &C::intra_host_gb_per_s,   &C::inter_host_gb_per_s,
+                                    &C::intra_host_message_us, &C::inter_host_message_us};
   return fit_unknowns(measurements, lookup_costs, kUnknowns).costs;
 }
 

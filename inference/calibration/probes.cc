@@ -175,6 +175,8 @@ std::vector<Probe> message_probes(int world_size, int local_world_size, DeviceTy
   for (const double pooling_factor : {1, 24}) {
     for (const int64_t samples : {1, 1024, 16, 4096, 192}) add(samples, pooling_factor);
     add(512, 2 * pooling_factor).row_wise = true;
+    for (const int64_t samples : {1, 4})
+      add(samples, pooling_factor).tables += static_cast<int>(round_up(160, world_size));
   }
   // The others then mix both kinds of link. Here only rank 1, on its own host, answers rank 0.
   if (local_world_size > 1 && local_world_size < world_size) {

@@ -35,6 +35,7 @@ void bind_names(nb::module_& module);
 void bind_planning(nb::module_& module);
 void bind_capacity(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_keyed_lookup(nb::module_& module);
 void bind_live_model(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_packages(nb::module_& module);

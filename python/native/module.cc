@@ -54,6 +54,7 @@ NB_MODULE(_native, module) {  // NOLINT
   python::bind_engine(module);
   python::bind_profiling(module);
   python::bind_live_model(module);
+  python::bind_keyed_lookup(module);
   python::bind_checkpoints(module);
   python::bind_packages(module);
   python::bind_processes(module);

@@ -38,6 +38,7 @@ class PythonTransport final : public Transport {
   int rank() const override { return rank_; }
   int world_size() const override { return world_size_; }
   DeviceId device() const override { return device_; }
+  bool joins_processes() const override { return true; }
 
   void exchange(std::span<const Bytes> send, std::span<const MutableBytes> receive,
                 Deadline deadline) override {

@@ -25,14 +25,43 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Widest = hn::CappedTag<float, 16>;
 using Quad = hn::FixedTag<float, 4>;
 
+constexpr int kMostRowsOfRun = 2048;  // For the fastest way. The pipeline's windows have no more.
+
 template <class D>
 HWY_INLINE auto load_bytes(D /*d*/, const std::byte* at) {
   const auto bytes = hn::LoadU(hn::Rebind<uint8_t, D>(), reinterpret_cast<const uint8_t*>(at));
   return hn::PromoteTo(hn::RebindToSigned<D>(), bytes);
 }
 
+// kSubnormal bags have no weights, and skip the conversion of each code to a float. Its bits are
+// read as one, which is the code times 2^-149. The scale is multiplied by 2^100, and the sum by
+// 2^49. Scales are fp16, so no value overflows or loses a digit, and the result has the same bits.
+enum class Bags { kPlain, kSubnormal, kWeighted, kSingleRows };
+
+// Most CPUs multiply a subnormal number very slowly, and a thread may be set to read it as 0.
+#if HWY_TARGET == HWY_AVX2
+constexpr bool kHasSubnormalKernel = true;
+bool multiplies_subnormals_well() {
+  constexpr unsigned kReadAsZero = 0x40;
+  constexpr unsigned kNoTrap = 0x100;
+  return __builtin_cpu_is("amdfam19h") && (_mm_getcsr() & (kReadAsZero | kNoTrap)) == kNoTrap;
+}
+#else
+constexpr bool kHasSubnormalKernel = false;
+bool multiplies_subnormals_well() { return false; }
+#endif
+
+template <Bags kBags, class D, class Codes>
+HWY_INLINE hn::Vec<D> as_floats(D d, Codes codes) {
+  if constexpr (kBags == Bags::kSubnormal) {
+    return hn::BitCast(d, codes);
+  } else {
+    return hn::ConvertTo(d, codes);
+  }
+}
+
 // One vector of codes, as floats. This is all that the kernel needs to know of a type.
-template <DataType kType, class D>
+template <DataType kType, Bags kBags = Bags::kPlain, class D>
 HWY_INLINE hn::Vec<D> load_codes(D d, const std::byte* at) {
   if constexpr (kType == DataType::kFp32) {
     return hn::LoadU(d, reinterpret_cast<const float*>(at));
@@ -40,7 +69,7 @@ HWY_INLINE hn::Vec<D> load_codes(D d, const std::byte* at) {
     const hn::Rebind<hwy::float16_t, D> halves;
     return hn::PromoteTo(d, hn::LoadU(halves, reinterpret_cast<const hwy::float16_t*>(at)));
   } else if constexpr (kType == DataType::kInt8) {
-    return hn::ConvertTo(d, load_bytes(d, at));
+    return as_floats<kBags>(d, load_bytes(d, at));
   } else {
     // Each lane takes the 32-bit word that holds its code, and shifts the code down.
     constexpr uint32_t kBits = bits_per_value(kType);
@@ -55,7 +84,7 @@ HWY_INLINE hn::Vec<D> load_codes(D d, const std::byte* at) {
     }
     const auto shifts = hn::And(hn::Mul(hn::Iota(u32, 0), hn::Set(u32, kBits)), hn::Set(u32, 31));
     const auto codes = hn::And(hn::Shr(words, shifts), hn::Set(u32, (1U << kBits) - 1));
-    return hn::ConvertTo(d, hn::BitCast(hn::RebindToSigned<D>(), codes));
+    return as_floats<kBags>(d, hn::BitCast(hn::RebindToSigned<D>(), codes));
   }
 }
 
@@ -65,7 +94,7 @@ constexpr bool sums_in_pairs(DataType type, int vectors) {
   return type == DataType::kInt4 && vectors % 2 == 0;
 }
 
-template <DataType kType, class D, int kVectors>
+template <DataType kType, Bags kBags, class D, int kVectors>
 HWY_INLINE void add_codes(const std::byte* codes, hn::Vec<D> scale, hn::Vec<D> (&sums)[kVectors]) {
   const D d;
   constexpr ptrdiff_t kVectorBytes = code_bytes(kType, hn::MaxLanes(d));
@@ -74,13 +103,25 @@ HWY_INLINE void add_codes(const std::byte* codes, hn::Vec<D> scale, hn::Vec<D> (
     for (int v = 0; v < kVectors; v += 2) {
       const auto bytes = load_bytes(d, codes + v * kVectorBytes);
       const auto low = hn::And(bytes, hn::Set(hn::RebindToSigned<D>(), 15));
-      sums[v] = hn::MulAdd(hn::ConvertTo(d, low), scale, sums[v]);
-      sums[v + 1] = hn::MulAdd(hn::ConvertTo(d, hn::ShiftRight<4>(bytes)), scale, sums[v + 1]);
+      sums[v] = hn::MulAdd(as_floats<kBags>(d, low), scale, sums[v]);
+      sums[v + 1] = hn::MulAdd(as_floats<kBags>(d, hn::ShiftRight<4>(bytes)), scale, sums[v + 1]);
+    }
+  } else if constexpr (kType == DataType::kInt8 && kBags == Bags::kSubnormal && kVectors % 2 == 0) {
+    // Here the widening would be the slowest step. A shuffle within each half of a vector is
+    // faster.
+    const hn::RebindToUnsigned<D> u32;
+    const hn::Repartition<uint8_t, D> u8;
+    SHARDWRIGHT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const auto bytes =
+          hn::LoadDup128(u8, reinterpret_cast<const uint8_t*>(codes + v / 2 * 2 * kVectorBytes));
+      const auto places = hn::BitCast(u8, hn::Iota(u32, 0x80808000 + v % 2 * kVectorBytes));
+      sums[v] = hn::MulAdd(hn::BitCast(d, hn::TableLookupBytesOr0(bytes, places)), scale, sums[v]);
     }
   } else {
     SHARDWRIGHT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      sums[v] = hn::MulAdd(load_codes<kType>(d, codes + v * kVectorBytes), scale, sums[v]);
+      sums[v] = hn::MulAdd(load_codes<kType, kBags>(d, codes + v * kVectorBytes), scale, sums[v]);
     }
   }
 }
@@ -100,6 +141,13 @@ HWY_INLINE void prefetch(const std::byte* base, int64_t offset) {
     __builtin_prefetch(reinterpret_cast<const void*>(start + std::min<int64_t>(line, kBytes - 1)),
                        kForWriting);
   }
+}
+
+// The lines of the kBytes that follow the word at `offset`, other than that word's own.
+template <int kBytes>
+HWY_INLINE void prefetch_after(const std::byte* base, int64_t offset) {
+  SHARDWRIGHT_UNROLL
+  for (int64_t end = kBytes; end > 0; end -= kCacheLineBytes) prefetch<4, 0>(base, offset + end);
 }
 
 template <typename Half>
@@ -152,7 +200,7 @@ HWY_INLINE void store_columns(const hn::Vec<D> (&sums)[kVectors], Destination to
 }
 
 // The sums of kVectors vectors of columns, for one bag. They are meant to live in registers.
-template <DataType kType, class D, int kVectors>
+template <DataType kType, Bags kBags, class D, int kVectors>
 class BagSums {
  public:
   static constexpr int kLanes = hn::MaxLanes(D());
@@ -160,22 +208,30 @@ class BagSums {
   // What it reads of a row, if the block is the row's first.
   static constexpr int kBytes = row_bytes(kType, kColumns);
 
-  HWY_INLINE BagSums() : headers_(hn::Zero(Quad())) {
+  HWY_INLINE BagSums() : headers_(hn::Zero(Quad())) { clear_sums(); }
+
+  // For the bag's next block, which has the same biases.
+  HWY_INLINE void clear_sums() {
     SHARDWRIGHT_UNROLL
     for (int v = 0; v < kVectors; ++v) sums_[v] = hn::Zero(D());
   }
 
-  // `skipped_bytes` of the row's codes come before the block.
-  template <bool kWeighted>
-  HWY_INLINE void add(const std::byte* row, int64_t skipped_bytes, float weight) {
-    hn::Vec<D> scale = hn::Set(D(), weight);
+  // Once for each row. Returns what its codes are multiplied by.
+  HWY_INLINE hn::Vec<D> add_header(const std::byte* row, float weight) {
     if constexpr (has_scale_and_bias(kType)) {
       hn::Vec<Quad> header = load_header(row);
-      if constexpr (kWeighted) header = hn::Mul(header, hn::Set(Quad(), weight));
+      if constexpr (kBags == Bags::kWeighted) header = hn::Mul(header, hn::Set(Quad(), weight));
       headers_ = hn::Add(headers_, header);
-      scale = hn::BroadcastLane<0>(hn::ResizeBitCast(D(), header));
+      if constexpr (kBags == Bags::kSubnormal) header = hn::Mul(header, hn::Set(Quad(), 0x1p100F));
+      return hn::BroadcastLane<0>(hn::ResizeBitCast(D(), header));
+    } else {
+      return hn::Set(D(), weight);
     }
-    add_codes<kType, D>(row + skipped_bytes + header_bytes(kType), scale, sums_);
+  }
+
+  // `skipped_bytes` of the row's codes come before the block.
+  HWY_INLINE void add(const std::byte* row, int64_t skipped_bytes, hn::Vec<D> scale) {
+    add_codes<kType, kBags, D>(row + skipped_bytes + header_bytes(kType), scale, sums_);
   }
 
   HWY_INLINE void resume(const PartialBag& partial, int column) {
@@ -204,7 +260,10 @@ class BagSums {
     }
     const hn::Vec<D> biases = hn::Set(d, hn::ExtractLane(headers_, 1));
     SHARDWRIGHT_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums_[v] = hn::Add(sums_[v], biases);
+    for (int v = 0; v < kVectors; ++v) {
+      sums_[v] = kBags == Bags::kSubnormal ? hn::MulAdd(sums_[v], hn::Set(d, 0x1p49F), biases)
+                                           : hn::Add(sums_[v], biases);
+    }
     if (divisor > 1) {
       SHARDWRIGHT_UNROLL
       for (int v = 0; v < kVectors; ++v) sums_[v] = hn::Div(sums_[v], hn::Set(d, divisor));
@@ -217,13 +276,11 @@ class BagSums {
   hn::Vec<Quad> headers_;  // Lane 1 sums the biases.
 };
 
-enum class Bags { kPlain, kWeighted, kSingleRows };
-
 // Pools kVectors vectors of columns, from `column`, for every bag of the run. The last vector may
 // reach past the run's end. Returns the number of columns done.
 template <DataType kType, Bags kBags, class D, int kVectors>
 HWY_NOINLINE int pool_block(const BagRun& shared_run, int column) {
-  using Sums = BagSums<kType, D, kVectors>;
+  using Sums = BagSums<kType, kBags, D, kVectors>;
   constexpr int kOutputBytes = sizeof(float) * Sums::kColumns;
   constexpr bool kWeighted = kBags == Bags::kWeighted;
   // A copy, because the compiler must assume that a store to the output changes the original.
@@ -236,7 +293,8 @@ HWY_NOINLINE int pool_block(const BagRun& shared_run, int column) {
                               output_offset % kCacheLineBytes == 0 && columns == Sums::kColumns};
   const auto add_row = [&](Sums& sums, int64_t i) HWY_ATTR {
     prefetch<Sums::kBytes, 0>(run.rows[i + kRowLookahead], skipped_bytes);
-    sums.template add<kWeighted>(run.rows[i], skipped_bytes, kWeighted ? run.weights[i] : 1.0F);
+    const std::byte* const row = run.rows[i];
+    sums.add(row, skipped_bytes, sums.add_header(row, kWeighted ? run.weights[i] : 1.0F));
   };
 
   if constexpr (kBags == Bags::kSingleRows) {
@@ -259,12 +317,58 @@ HWY_NOINLINE int pool_block(const BagRun& shared_run, int column) {
   return columns;
 }
 
+// For rows of several whole blocks. It finishes each bag before the next, while its rows are in the
+// nearest cache, and reads their headers once. Returns the number of columns done.
+template <DataType kType, Bags kBags>
+HWY_NOINLINE int pool_blocks_by_bag(const BagRun& shared_run) {
+  using Sums = BagSums<kType, kBags, Widest, 8>;
+  constexpr int64_t kBlockBytes = code_bytes(kType, Sums::kColumns);
+  const BagRun run = shared_run;
+  const int blocks = run.column_end / Sums::kColumns;
+  const int64_t output_bytes = Sums::kColumns * element_bytes(run.output_type);
+  float scales[kMostRowsOfRun];
+  int64_t first = run.first_row;
+  for (int64_t b = 0; b < run.bag_count; ++b) {
+    const BagSlot bag = kBags == Bags::kSingleRows ? BagSlot{run.out + b * run.out_stride_bytes,
+                                                             static_cast<int32_t>(first + 1), 1}
+                                                   : run.bags[b];
+    Sums sums;
+    for (int64_t i = first; i < bag.end; ++i) {
+      prefetch<Sums::kBytes, 0>(run.rows[i + kRowLookahead], 0);
+      const auto scale =
+          sums.add_header(run.rows[i], kBags == Bags::kWeighted ? run.weights[i] : 1.0F);
+      scales[i - first] = hn::GetLane(scale);
+      sums.add(run.rows[i], 0, scale);
+    }
+    for (int block = 0;;) {
+      const Destination to = {run.output_type, Sums::kColumns, block * output_bytes, run.streams};
+      if (kBags != Bags::kSingleRows && !to.streams)
+        prefetch<sizeof(float) * Sums::kColumns, 1>(run.bags[b + kBagLookahead].out,
+                                                    to.offset_bytes);
+      if (HWY_LIKELY(bag.out != nullptr)) sums.finish(bag.divisor, to, bag.out);
+      if (++block == blocks) break;
+      sums.clear_sums();
+      for (int64_t i = first; i < bag.end; ++i) {
+        // From the last word of the block before, whose line has been asked for.
+        prefetch_after<kBlockBytes>(run.rows[i + kRowLookahead],
+                                    header_bytes(kType) + block * kBlockBytes - 4);
+        sums.add(run.rows[i], block * kBlockBytes, hn::Set(Widest(), scales[i - first]));
+      }
+    }
+    first = bag.end;
+  }
+  return blocks * Sums::kColumns;
+}
+
 // The widest block whose vectors are all needed. Narrow rows take narrow vectors, which do not
 // touch the next cache line.
 template <DataType kType, Bags kBags>
 int pool_next_block(const BagRun& run, int column) {
   constexpr int kLanes = hn::MaxLanes(Widest());
   const int left = run.column_end - column;
+  if (column == 0 && left >= 16 * kLanes && run.partial == nullptr &&
+      run.end_row - run.first_row <= kMostRowsOfRun)
+    return pool_blocks_by_bag<kType, kBags>(run);
   if (left > 7 * kLanes) return pool_block<kType, kBags, Widest, 8>(run, column);
   if (left > 3 * kLanes) return pool_block<kType, kBags, Widest, 4>(run, column);
   if (left > 2 * kLanes) return pool_block<kType, kBags, Widest, 3>(run, column);
@@ -276,12 +380,19 @@ int pool_next_block(const BagRun& run, int column) {
 
 // Finds the run's type among kDataTypes.
 template <size_t kIndex = 0>
-void pool_run(const BagRun& run) {
+void pool_run(const BagRun& run, bool may_use_subnormals) {
   constexpr DataType kType = kDataTypes[kIndex];
   if constexpr (kIndex + 1 < kDataTypes.size()) {
-    if (run.type != kType) return pool_run<kIndex + 1>(run);
+    if (run.type != kType) return pool_run<kIndex + 1>(run, may_use_subnormals);
   }
   for (int column = run.column_begin; column < run.column_end;) {
+    if constexpr (kHasSubnormalKernel && has_scale_and_bias(kType)) {
+      if (may_use_subnormals && run.bags != nullptr && run.weights == nullptr &&
+          run.partial == nullptr) {
+        column += pool_next_block<kType, Bags::kSubnormal>(run, column);
+        continue;
+      }
+    }
     column += run.bags == nullptr      ? pool_next_block<kType, Bags::kSingleRows>(run, column)
               : run.weights == nullptr ? pool_next_block<kType, Bags::kPlain>(run, column)
                                        : pool_next_block<kType, Bags::kWeighted>(run, column);
@@ -306,7 +417,8 @@ void prefetch_first_rows(std::span<const BagRun> runs) {
 
 void pool_all(std::span<const BagRun> runs) {
   prefetch_first_rows(runs);
-  for (const BagRun& run : runs) pool_run(run);
+  const bool may_use_subnormals = multiplies_subnormals_well();
+  for (const BagRun& run : runs) pool_run(run, may_use_subnormals);
   // Other threads must see streamed stores as they see any other.
   if (std::ranges::any_of(runs, &BagRun::streams)) hwy::FlushStream();
 }

@@ -26,6 +26,21 @@ struct CollectiveClient::Header {
   std::array<uint8_t, 7> unused = {};
 };
 
+// It holds the turn or, once it has released that, keeps changes to the weights out.
+struct CollectiveClient::Call {
+  static inline thread_local const Call* innermost = nullptr;
+
+  explicit Call(CollectiveClient& own) : client(own), turn(own.mutex_) { innermost = this; }
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call() { innermost = outer; }
+
+  const CollectiveClient& client;
+  const Call* const outer = innermost;
+  std::unique_lock<FairMutex> turn;
+  std::optional<PhaseFairMutex::ReadLock> reading;
+};
+
 CollectiveClient::CollectiveClient(LiveWeights& live, const RuntimeOptions& options,
                                    MakeService make_service)
     : live_(live),
@@ -60,21 +75,44 @@ void CollectiveClient::adopt_version() {
   service_ = make_service_(*version_);
   const int rank = communicator_.rank();
   GpuRanks* const gpus = version_->weights->gpus();
-  exchange_.emplace(RoundExchange::Setup{service_.get(),
-                                         gpus == nullptr ? nullptr : gpus->at(rank).stream.get(),
-                                         rank, same_batch_, version_->weights->reads_files()});
+  exchange_.emplace(
+      RoundExchange::Setup{service_.get(), gpus == nullptr ? nullptr : gpus->at(rank).stream.get(),
+                           rank, same_batch_, version_->weights->reads_files(),
+                           gpus == nullptr ? &communicator_.backend_for({}) : nullptr});
 }
 
 void CollectiveClient::require_running() const {
   if (stopped_) refuse("the group has stopped, and takes no more batches or changes");
 }
 
+// Such a call could apply a change, which would wait for the outer one.
+void CollectiveClient::require_no_call() const {
+  for (const Call* call = Call::innermost; call != nullptr; call = call->outer) {
+    if (&call->client == this) refuse_reentry();
+  }
+}
+
 void CollectiveClient::run(const std::function<void()>& request) {
-  const std::lock_guard lock(mutex_);
+  require_no_call();
+  Call call(*this);
   require_running();
   if (is_leaving_) refuse("this rank has stopped, and takes no more batches");
-  while (!try_turn(request)) {
+  while (!try_turn(request, &call)) {
   }
+}
+
+// Under same_batch one response goes to all ranks. A small one is quicker to copy.
+Memory CollectiveClient::lend_to(int rank, int64_t bytes) const {
+  constexpr int64_t kLeastLentBytes = 8 << 10;
+  if (same_batch_ || bytes < kLeastLentBytes) return nullptr;
+  SharedBuffers* const shared = exchange_->buffers_shared_with(rank);
+  return shared == nullptr ? nullptr : shared->lend(bytes);
+}
+
+void CollectiveClient::release() {
+  finish_turn(nullptr);
+  call_->reading.emplace(live_.weights_mutex());
+  call_->turn.unlock();
 }
 
 void CollectiveClient::sit_out() {
@@ -82,6 +120,7 @@ void CollectiveClient::sit_out() {
 }
 
 void CollectiveClient::leave() {
+  require_no_call();
   std::unique_lock lock(mutex_);
   while (!stopped_) {
     is_leaving_ = true;
@@ -104,15 +143,13 @@ void CollectiveClient::leave() {
   changed_.notify_all();
 }
 
-bool CollectiveClient::try_turn(const std::function<void()>& request) {
+bool CollectiveClient::try_turn(const std::function<void()>& request, Call* call) {
   std::optional<ChangePending> pending;
   try {
     is_turn_over_ = false;
+    call_ = call;
     const std::exception_ptr error = error_of(request);
-    while (!is_turn_over_) {
-      start_round({}, {}, same_batch_ ? error : nullptr);
-      finish();
-    }
+    if (call == nullptr || call->turn.owns_lock()) finish_turn(error);
     if (error) std::rethrow_exception(error);
     return true;
   } catch (ChangePending& heard) {
@@ -120,6 +157,13 @@ bool CollectiveClient::try_turn(const std::function<void()>& request) {
   }
   apply_change(*pending, nullptr);
   return false;
+}
+
+void CollectiveClient::finish_turn(const std::exception_ptr& error) {
+  while (!is_turn_over_) {
+    start_round({}, {}, same_batch_ ? error : nullptr);
+    finish();
+  }
 }
 
 void CollectiveClient::start(const MicroBatch& batch) {
@@ -167,7 +211,7 @@ std::vector<CollectiveClient::Header> CollectiveClient::exchange_headers(
   std::vector<HeaderPayload> payloads(ranks, std::bit_cast<HeaderPayload>(own));
   for (const RankMessage& message : messages) {
     if (same_batch_ || message.rank == communicator_.rank()) continue;
-    own.sizes = MessageSizes::of(message);
+    own.sizes = exchange_->sizes_of(message);
     payloads[message.rank] = std::bit_cast<HeaderPayload>(own);
   }
   payloads = round.exchange_headers(payloads);
@@ -205,6 +249,7 @@ ChangeReport CollectiveClient::reload(const ReloadRequest& request) {
 }
 
 ChangeReport CollectiveClient::make_change(ChangeRequest request) {
+  require_no_call();
   std::optional<Clock::time_point> pinned_since;
   while (true) {
     std::unique_lock lock(mutex_);

@@ -24,7 +24,8 @@
 
 namespace shardwright {
 
-// Any thread may call, and calls run one after the other. Its arguments must outlive it.
+// Any thread may call. Calls take their turns one after the other, and each may then finish beside
+// the next. Its arguments must outlive it.
 class CollectiveClient final : public ShardClient {
  public:
   using MakeService = std::function<std::unique_ptr<ShardService>(const Version&)>;
@@ -49,10 +50,14 @@ class CollectiveClient final : public ShardClient {
 
   int64_t room_bytes(int rank) const override { return version_->quotas[rank]; }
   int64_t label_bytes() const override { return same_batch_ ? 0 : kShardLookupBytes; }
+  Memory lend_to(int rank, int64_t bytes) const override;
   Deadline deadline() const override { return deadline_; }
+  bool has_waiting_calls() override { return mutex_.has_waiters(); }
+  void release() override;
 
  private:
   struct Header;
+  struct Call;
   using Clock = std::chrono::steady_clock;
 
   void start(const MicroBatch& batch) override;
@@ -61,7 +66,9 @@ class CollectiveClient final : public ShardClient {
   void adopt_version();
   void require_running() const;
   // Returns false if a change interrupted the turn. The change has then been applied.
-  bool try_turn(const std::function<void()>& request);
+  bool try_turn(const std::function<void()>& request, Call* call = nullptr);
+  void finish_turn(const std::exception_ptr& error);
+  void require_no_call() const;
   void start_round(Header own, std::span<const RankMessage> messages,
                    const std::exception_ptr& error);
   // Throws ChangePending if any rank asks for a change.
@@ -85,6 +92,7 @@ class CollectiveClient final : public ShardClient {
   std::unique_ptr<ShardService> service_;
   std::optional<RoundExchange> exchange_;
   ChangeCoordinator changes_;
+  Call* call_ = nullptr;          // Whose turn it is.
   std::unique_ptr<Round> round_;  // Between start() and finish().
   bool is_last_round_ = false;    // Of its turn.
   bool is_turn_over_ = false;

@@ -120,6 +120,7 @@ Version load_rank(LoadInputs inputs, const RuntimeOptions& options) {
   const WeightSource& source = inputs.source;
   const GroupOptions& group = options.group;
   Communicator& communicator = *group.communicator;
+  communicator.connect_host();
   Version loaded;
   const Placement& placement = loaded.placement;
   std::vector<TableReader> readers;

@@ -8,9 +8,24 @@
 
 namespace shardwright {
 
-MessageSizes MessageSizes::of(const RankMessage& message) {
-  return {std::ssize(message.request), std::ssize(message.response),
-          static_cast<int32_t>(message.lookups.size()), skew_of(message.response)};
+MessageSizes RoundExchange::sizes_of(const RankMessage& message) const {
+  MessageSizes sizes{std::ssize(message.request), std::ssize(message.response),
+                     static_cast<int32_t>(message.lookups.size())};
+  static_assert(kResponseAlignment == 16);
+  sizes.skew = skew_of(message.response) & 15;
+  const SharedBuffers* const shared = buffers_shared_with(message.rank);
+  if (const auto offset = shared == nullptr ? std::nullopt : shared->offset_of(message.response))
+    sizes.shared_line = (*offset / kCacheLineBytes + 1) & ((1 << 28) - 1);
+  return sizes;
+}
+
+MutableBytes RoundExchange::borrow_response(int sender, const MessageSizes& sizes) const {
+  const SharedBuffers* const shared = buffers_shared_with(sender);
+  require_well_formed(shared != nullptr && sizes.skew == 0, sender);
+  const MutableBytes response =
+      shared->borrow((int64_t{sizes.shared_line} - 1) * kCacheLineBytes, sizes.response_bytes);
+  require_well_formed(!response.empty(), sender);
+  return response;
 }
 
 void RoundExchange::start(Round& round, std::span<const MessageSizes> heard,
@@ -73,13 +88,13 @@ void RoundExchange::prepare_requests(std::span<const MessageSizes> heard,
     const MessageSizes& sizes = heard[sender];
     require_well_formed(within(sizes.request_bytes, kMostBytes) &&
                             within(sizes.response_bytes, kMostBytes) &&
-                            within(sizes.lookups, sizes.request_bytes / kShardLookupBytes) &&
-                            within(sizes.skew, kResponseAlignment - 1),
+                            within(sizes.lookups, sizes.request_bytes / kShardLookupBytes),
                         sender);
   }
   const auto size_of = [&](size_t block) {
     const MessageSizes& sizes = heard[block / 2];
-    return block % 2 == 0 ? sizes.request_bytes : sizes.skew + sizes.response_bytes;
+    if (block % 2 == 0) return sizes.request_bytes;
+    return sizes.shared_line > 0 ? 0 : sizes.skew + sizes.response_bytes;
   };
   if (setup_.stream == nullptr) {
     on_host_.lay_out(2 * ranks, size_of);
@@ -95,7 +110,9 @@ void RoundExchange::prepare_requests(std::span<const MessageSizes> heard,
   responses_.resize(ranks);
   for (size_t sender = 0; sender < ranks; ++sender) {
     receive_[sender] = requests_[sender] = allocate(2 * sender);
-    responses_[sender] = allocate(2 * sender + 1).subspan(heard[sender].skew);
+    responses_[sender] = heard[sender].shared_line > 0
+                             ? borrow_response(static_cast<int>(sender), heard[sender])
+                             : allocate(2 * sender + 1).subspan(heard[sender].skew);
   }
 
   for (const RankMessage& message : own) {

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "shardwright/comm/round.h"
+#include "shardwright/comm/shared_buffers.h"
 #include "shardwright/quant/cuda/scratch.h"
 #include "shardwright/sharding/lookup/shard_client.h"
 #include "shardwright/sharding/lookup/shard_service.h"
@@ -27,9 +28,9 @@ struct MessageSizes {
   int64_t request_bytes = 0;
   int64_t response_bytes = 0;
   int32_t lookups = 0;
-  int32_t skew = 0;
-
-  static MessageSizes of(const RankMessage& message);
+  uint32_t skew : 4 = 0;
+  // Above 0, the response goes to this line, counted from 1, of the buffers that the sender shares.
+  uint32_t shared_line : 28 = 0;
 };
 
 // For one thread at a time. It keeps its host buffers from round to round. A failure breaks the
@@ -43,9 +44,15 @@ class RoundExchange {
     int rank = 0;
     bool same_batch = false;
     bool reads_files = false;  // On any rank. Each round then has one more exchange of headers.
+    const Transport* on_host = nullptr;  // The back end, unless the service is on a GPU.
   };
 
   explicit RoundExchange(const Setup& setup) : setup_(setup) {}
+
+  SharedBuffers* buffers_shared_with(int rank) const {
+    return setup_.on_host == nullptr ? nullptr : setup_.on_host->buffers_shared_with(rank);
+  }
+  MessageSizes sizes_of(const RankMessage& message) const;
 
   // `heard` is by sender. `own` are this rank's messages, which must last until finish() returns.
   // `common` has the version and the deadline of every request.
@@ -55,6 +62,7 @@ class RoundExchange {
 
  private:
   void prepare_requests(std::span<const MessageSizes> heard, std::span<const RankMessage> own);
+  MutableBytes borrow_response(int sender, const MessageSizes& sizes) const;
   void add_received(std::span<const MessageSizes> heard, ShardRequest request);
   void exchange(Round& round, std::string_view step);
   void synchronize() const;

@@ -7,6 +7,13 @@
 #include "shardwright/sharding/cpu/work_partitioner.h"
 
 namespace shardwright {
+namespace {
+
+bool has_no_empty_bag(std::span<const int64_t> offsets) {
+  return std::ranges::adjacent_find(offsets) == offsets.end();
+}
+
+}  // namespace
 
 void CpuShardService::check_offsets(std::span<const Job> jobs) const {
   for (const Job& job : jobs) {
@@ -65,6 +72,8 @@ void CpuShardService::look_up(std::span<const Job> jobs) const {
                     .bags = end - begin,
                     .first_id = first_id_of(begin),
                     .ids = first_id_of(end) - first_id_of(begin),
+                    .one_id_each = !routing.is_sequence() && job.ids == job.bags &&
+                                   has_no_empty_bag(std::span(job.offsets(), job.bags + 1)),
                     .out_type = routing.response_type,
                     .out = job.response + begin * routing.response_row_bytes(),
                     .out_stride_bytes = routing.response_row_bytes()});

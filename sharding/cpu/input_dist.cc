@@ -38,7 +38,7 @@ MicroBatch InputDist::next(const ShardClient& client) {
     if (!is_divisible || fits()) break;
   }
 
-  allocate_messages(client.label_bytes());
+  allocate_messages(client);
   for (const OutputLookup& output : plan_.outputs) {
     if (!output.routing().is_bucketized) {
       for (const ShardRoute& route : output.routes) write_whole(route);
@@ -129,19 +129,26 @@ void InputDist::lay_out_messages() {
   }
 }
 
-void InputDist::allocate_messages(int64_t label_bytes) {
+void InputDist::allocate_messages(const ShardClient& client) {
+  const int64_t label_bytes = client.label_bytes();
   requests_.lay_out(sizes_.size(), [&](size_t rank) -> int64_t {
     // Under same_batch every rank makes its own request.
     if (plan_.caller.same_batch && std::cmp_not_equal(rank, *plan_.caller.rank)) return 0;
     return sizes_[rank].lookups * label_bytes + sizes_[rank].array_bytes;
   });
-  responses_.lay_out(sizes_.size(), [&](size_t rank) { return sizes_[rank].response_bytes; });
+  lent_.assign(sizes_.size(), nullptr);
+  for (int rank = 0; rank < std::ssize(sizes_); ++rank) {
+    const int64_t bytes = sizes_[rank].response_bytes;
+    if (bytes > 0) lent_[rank] = client.lend_to(rank, bytes + kRowOverreadBytes);
+  }
+  responses_.lay_out(sizes_.size(),
+                     [&](size_t rank) { return lent_[rank] ? 0 : sizes_[rank].response_bytes; });
   messages_.clear();
   for (int rank = 0; rank < std::ssize(sizes_); ++rank) {
     const MessageSize& size = sizes_[rank];
     if (size.lookups == 0) continue;
     messages_.push_back({rank, std::span(lookups_).subspan(size.first_lookup, size.lookups),
-                         requests_[rank], responses_[rank]});
+                         requests_[rank], response_of(rank)});
   }
 }
 

@@ -40,6 +40,8 @@ class InputDist {
   void start();
   // The result, and what the methods below return, last until the next call.
   MicroBatch next(const ShardClient& client);
+  // Once the responses have been used: gives back any memory that the client has lent.
+  void drop_responses() { lent_.clear(); }
 
   const LookupPlan& plan() const { return plan_; }
   const BoundBatch& batch() const { return batch_; }
@@ -53,7 +55,7 @@ class InputDist {
     return route.routing.response_rows(sent(route).source.bags, sent(route).ids);
   }
   const std::byte* response(const ShardRoute& route) const {
-    return responses_[route.set().rank].data() + sent(route).response_at;
+    return response_of(route.set().rank).data() + sent(route).response_at;
   }
   // For each id of a bucketized output, which of its routes takes the id, or -1 if none does.
   std::span<const int32_t> owners(const OutputLookup& output) const;
@@ -73,7 +75,11 @@ class InputDist {
   void measure_routes();
   void bucketize(const OutputLookup& output);
   void lay_out_messages();
-  void allocate_messages(int64_t label_bytes);
+  void allocate_messages(const ShardClient& client);
+  std::span<std::byte> response_of(int rank) const {
+    if (!lent_[rank]) return responses_[rank];
+    return {lent_[rank].get(), static_cast<size_t>(sizes_[rank].response_bytes)};
+  }
   // Null if the route needs no request from this rank.
   std::byte* request_of(const ShardRoute& route) const;
   void write_whole(const ShardRoute& route) const;
@@ -96,6 +102,7 @@ class InputDist {
   std::vector<RankMessage> messages_;
   RankBuffers requests_;
   RankBuffers responses_;
+  std::vector<Memory> lent_;  // By rank. One that is not null takes the place of its `responses_`.
 };
 
 }  // namespace shardwright

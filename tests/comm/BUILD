@@ -5,6 +5,7 @@ sw_test(
     srcs = [
         "collectives_test.cc",
         "failure_test.cc",
+        "shared_memory_test.cc",
     ],
     deps = [
         "//comm:internal",

@@ -56,6 +56,7 @@ TEST(Calibration, NoiseAndABusySpellLeaveThePredictionsRight) {
 TEST(Calibration, StatesOnlyTheLinksThatTheGroupHas) {
   CostConstants one_host = kLookups;
   one_host.remote_route_ns = 7;
+  one_host.remote_shard_ns = 200;
   CostConstants lone_ranks = one_host;
   one_host.intra_host_gb_per_s = 3.5;
   one_host.intra_host_message_us = 40;

@@ -22,8 +22,9 @@ TableConfig table_of(int64_t dim, DataType type = DataType::kInt8) {
       .tables[0];
 }
 
-// `extra` is the cost of a bag, a packed value, a remote route, a missed row and a missed line.
-std::unique_ptr<CostModel> inference(Serving serving, const std::array<double, 5>& extra = {}) {
+// `extra` is the cost of a bag, a packed value, a remote route, a missed row, a missed line and a
+// remote shard.
+std::unique_ptr<CostModel> inference(Serving serving, const std::array<double, 6>& extra = {}) {
   const CostConstants costs = {.shard_ns = 1000,
                                .bag_ns = extra[0],
                                .id_ns = 3,
@@ -40,7 +41,9 @@ std::unique_ptr<CostModel> inference(Serving serving, const std::array<double, 5
                                .intra_host_gb_per_s = 10,
                                .inter_host_gb_per_s = 2,
                                .intra_host_message_us = 13,
-                               .inter_host_message_us = 17};
+                               .inter_host_message_us = 17,
+                               .call_ns = 0,
+                               .remote_shard_ns = extra[5]};
   const Topology topology =
       complete_topology({.world_size = 4,
                          .local_world_size = serving == Serving::kLocal ? 4 : 2,
@@ -74,7 +77,7 @@ TEST(InferenceCost, ACpuInOneProcessHasNoTrafficAndNoPartialSums) {
 }
 
 TEST(InferenceCost, PricesBagsPackedValuesRemoteRoutesAndMisses) {
-  const auto added = [](Serving serving, const std::array<double, 5>& extra, const Block& block,
+  const auto added = [](Serving serving, const std::array<double, 6>& extra, const Block& block,
                         DataType type = DataType::kInt8) {
     const TableConfig table = table_of(60, type);
     return ns(inference(serving, extra)->shard_cost(table, kRowWise, block)) -
@@ -87,6 +90,8 @@ TEST(InferenceCost, PricesBagsPackedValuesRemoteRoutesAndMisses) {
   EXPECT_EQ(added(Serving::kLocal, {0, 0, 2}, kQuarter), 0);
   EXPECT_EQ(added(Serving::kSameBatch, {0, 0, 2}, kQuarter), 0);
   EXPECT_NEAR(added(Serving::kPerRank, {0, 0, 2}, kQuarter), 4 * 12.5 * 2, 1e-6);
+  EXPECT_EQ(added(Serving::kLocal, {0, 0, 0, 0, 0, 2}, kWhole), 0);
+  EXPECT_NEAR(added(Serving::kPerRank, {0, 0, 0, 0, 0, 2}, kQuarter), 3 * 2, 1e-6);
   // With no cache, every row and every line of the output misses.
   EXPECT_NEAR(added(Serving::kLocal, {0, 0, 0, 2, 3}, kWhole), 50 * (2 + 3) + kOutputBytes / 64 * 3,
               1e-6);
@@ -96,12 +101,11 @@ TEST(InferenceCost, APerRequestFeatureCostsItsOwnBags) {
   TableConfig table = table_of(60);
   table.batch_sizes = {2};  // Of the batch's 10.
   const ShardCost cost = inference(Serving::kFrontEnd)->shard_cost(table, kTableWise, kWhole);
-  EXPECT_DOUBLE_EQ(ns(cost), 1000 + (kLookupNs + kOutputBytes / 4) / 5);
+  const double copies_ns = 2 * 0.8 * kOutputBytes / 4;  // The other 8 samples read and write.
+  EXPECT_DOUBLE_EQ(ns(cost), 1000 + (kLookupNs + kOutputBytes / 4) / 5 + copies_ns);
   EXPECT_DOUBLE_EQ(cost.traffic_bytes,
                    kFixedBytes + (kInputBytes - kFixedBytes + kOutputBytes) / 5);
-  // One pool of threads also copies the two results to all ten samples.
-  EXPECT_DOUBLE_EQ(ns(inference(Serving::kLocal)->shard_cost(table, kTableWise, kWhole)),
-                   1000 + kLookupNs / 5 + kOutputBytes / 4);
+  EXPECT_DOUBLE_EQ(ns(inference(Serving::kLocal)->shard_cost(table, kTableWise, kWhole)), ns(cost));
 }
 
 TEST(InferenceCost, CountsTheCacheLinesThatRowsReallyTouch) {

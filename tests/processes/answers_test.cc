@@ -1,6 +1,7 @@
 // Across processes, every case and every random problem has the unsharded answer.
 
 #include <cmath>
+#include <thread>
 
 #include "shardwright/core/batch_shape.h"
 #include "shardwright/inference/verify.h"
@@ -17,7 +18,7 @@ class CaseAcrossProcesses : public testing::TestWithParam<std::string> {};
 
 TEST_P(CaseAcrossProcesses, HasItsOutcome) {
   // A case that is refused while it is being read has no ranks, and still gets a process.
-  run_ranks(Backend::kGloo, std::max(world_size_of_case(GetParam()), 1), [](TestRank& me) {
+  run_ranks(Backend::kSharedMemory, std::max(world_size_of_case(GetParam()), 1), [](TestRank& me) {
     for (const Serving serving : {Serving::kPerRank, Serving::kSameBatch}) {
       expect_outcome_of_case(GetParam(), [&](ConfigCase& one) {
         // The case's memory is for its own way of serving, so the plan is made for that.
@@ -100,6 +101,30 @@ TEST_P(Answers, ABatchOfNoneOnAllRanksOrOnOneIsServed) {
     small.expect_right(model, SmallModel::batch(me.rank == 1 ? SmallModel::Bags() : three));
     small.expect_right(model, SmallModel::batch(three));
   });
+}
+
+// Responses of 600 bags are written in place where memory is shared.
+TEST_P(Answers, EachOfSeveralCallersGetsItsOwn) {
+  for (const Serving serving : {Serving::kPerRank, Serving::kFrontEnd}) {
+    run(3, [&](TestRank& me) {
+      const SmallModel small(me, serving);
+      const ShardedModel model = small.load();
+      if (serving == Serving::kFrontEnd && me.rank != 0) return model.serve();
+      std::vector<std::jthread> callers(4);
+      for (int caller = 0; caller < std::ssize(callers); ++caller) {
+        callers[caller] = std::jthread([&, random = Random(me.rank * 10 + caller)]() mutable {
+          for (int call = 0; call < 12; ++call) {
+            SmallModel::Bags bags(random.chance(0.3) ? 600 : random.between(1, 5));
+            for (std::vector<int64_t>& bag : bags)
+              bag = {random.between(0, 89), random.between(0, 89)};
+            small.expect_right(model, SmallModel::batch(bags));
+          }
+        });
+      }
+      callers.clear();
+      model.stop();
+    });
+  }
 }
 
 TEST_P(Answers, ANarrowWireOnlyRoundsThem) {

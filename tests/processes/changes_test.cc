@@ -246,7 +246,7 @@ TEST_P(Changes, RequestsGoOnDuringAReloadThatOutlastsTheTimeout) {
 
 TEST(LostRank, DuringAReloadFailsItAndEveryLaterCallOnTheOthers) {
   for (const bool dies : {true, false}) {
-    run_ranks(Backend::kGloo, 3, [&](TestRank& me) {
+    run_ranks(Backend::kSharedMemory, 3, [&](TestRank& me) {
       me.set_timeout(std::chrono::milliseconds(1500));
       const SmallModel small(me);
       const ShardedModel model = small.load();
@@ -261,7 +261,7 @@ TEST(LostRank, DuringAReloadFailsItAndEveryLaterCallOnTheOthers) {
 }
 
 TEST(LostRank, DuringAReloadEndsTheServeLoop) {
-  run_ranks(Backend::kGloo, 3, [&](TestRank& me) {
+  run_ranks(Backend::kSharedMemory, 3, [&](TestRank& me) {
     me.set_timeout(std::chrono::milliseconds(1500));
     const SmallModel small(me, Serving::kFrontEnd);
     const ShardedModel model = small.load();

@@ -181,3 +181,21 @@ def test_tracing_is_refused_since_it_would_freeze_one_batch():
     ebc = user_table()
     with pytest.raises(shardwright.InvalidInputError, match="cannot be traced"):
         torch.jit.trace(lambda ids: ebc(KeyedJaggedTensor(["user"], ids, lengths=ids)).values(), torch.tensor([1]))
+
+
+def test_a_list_of_keys_that_is_changed_in_place_is_read_again():
+    model = shardwright.shard_quant_model(EmbeddingBagCollection([bags("a"), bags("b")]))[0]
+    keys = ["a", "b"]
+
+    def ask(*ids):
+        return model(KeyedJaggedTensor(keys, torch.tensor(ids), lengths=torch.tensor([1, 1]))).values()
+
+    first = ask(1, 2)
+    keys.reverse()
+    assert_equal(ask(2, 1), first)
+    assert not torch.equal(ask(1, 2), first)
+    keys[0] = "c"
+    with pytest.raises(shardwright.InvalidInputError, match="'b'"):
+        ask(1, 2)
+    keys[0] = "b"
+    assert_equal(ask(2, 1), first)

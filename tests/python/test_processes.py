@@ -18,11 +18,13 @@ SCRIPT = Path(__file__).with_name("two_ranks.py")
 SCENARIOS = re.findall(r"^def (\w+)\(\):", SCRIPT.read_text(), re.MULTILINE)
 
 
-@pytest.fixture(scope="module")
-def two_ranks(root, tmp_path_factory):
+@pytest.fixture(scope="module", params=["1", "0"], ids=["shared_memory", "gloo"])
+def two_ranks(root, tmp_path_factory, request):
     """One launch for all the scenarios, since importing TorchRec takes longer than they do."""
     folder = tmp_path_factory.mktemp("ranks")
-    return folder, torchrun(folder, root, SCRIPT, *SCENARIOS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDWRIGHT_SHARED_MEMORY", request.param)
+        return folder, torchrun(folder, root, SCRIPT, *SCENARIOS)
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
@@ -51,7 +53,11 @@ def files(tmp_path):
     return ["model", "--input", "batch", "--world-size", "2"]
 
 
-def test_the_command_starts_processes(run, command, files, tmp_path):
+@pytest.mark.parametrize("shares", [1, 0])
+def test_the_command_starts_processes(run, command, files, tmp_path, monkeypatch, shares):
+    monkeypatch.setenv("SHARDWRIGHT_SHARED_MEMORY", str(shares))
+    report = run(command, "bench", *files, "--processes", "--callers", 3, "--iterations", 9, "--json", cwd=tmp_path)
+    assert f'"ranks_in_shared_memory": {shares}' in report
     run(command, "run", *files, "-o", "alone", cwd=tmp_path)
     run(command, "run", *files, "-o", "together", "--processes", cwd=tmp_path)
     assert_equal(load_file(tmp_path / "together"), load_file(tmp_path / "alone"))

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <csignal>
 #include <cstdio>
 #include <thread>
@@ -48,6 +49,10 @@ void run_threads(int world_size, const std::function<void(TestRank&)>& body) {
 
 }  // namespace
 
+std::string name_of(Backend backend) {
+  return std::array{"threads", "gloo", "shared_memory", "mixed"}[static_cast<int>(backend)];
+}
+
 std::shared_ptr<Transport> TestRank::transport() const {
   return {communicator, &communicator->backend_for({})};
 }
@@ -58,12 +63,12 @@ void TestRank::set_timeout(std::chrono::milliseconds timeout) {
 }
 
 void TestRank::die() const {
-  if (backend == Backend::kGloo) std::raise(testing::Test::HasFailure() ? SIGTERM : SIGKILL);
+  if (backend != Backend::kThreads) std::raise(testing::Test::HasFailure() ? SIGTERM : SIGKILL);
   throw Died();
 }
 
 void TestRank::freeze() const {
-  if (backend == Backend::kGloo) std::raise(testing::Test::HasFailure() ? SIGTERM : SIGSTOP);
+  if (backend != Backend::kThreads) std::raise(testing::Test::HasFailure() ? SIGTERM : SIGSTOP);
   throw Froze();
 }
 
@@ -103,7 +108,12 @@ void fork_ranks(int world_size, const std::function<void(const Rendezvous&)>& bo
 void run_ranks(Backend backend, int world_size, const std::function<void(TestRank&)>& body) {
   if (backend == Backend::kThreads) return run_threads(world_size, body);
   fork_ranks(world_size, [&](const Rendezvous& rendezvous) {
-    TestRank me{rendezvous.rank, world_size, join_group(rendezvous), Backend::kGloo};
+    const bool shares = backend == Backend::kSharedMemory ||
+                        (backend == Backend::kMixed && rendezvous.rank % 2 == 0);
+    setenv("SHARDWRIGHT_SHARED_MEMORY", shares ? "1" : "0", 1);
+    TestRank me{rendezvous.rank, world_size, join_group(rendezvous), backend};
+    const int sharing = backend == Backend::kMixed ? (world_size + 1) / 2 : world_size;
+    EXPECT_EQ(me->ranks_in_shared_memory(), shares ? sharing - 1 : 0);
     body(me);
   });
 }

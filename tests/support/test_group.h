@@ -1,4 +1,4 @@
-// Runs a test's body once for each rank of a group: on threads, or in real processes over Gloo.
+// Runs a test's body once for each rank of a group: on threads, or in real processes.
 
 #pragma once
 
@@ -13,7 +13,10 @@
 
 namespace shardwright {
 
-enum class Backend { kThreads, kGloo };
+// Under kMixed the even ranks share memory, and the others are as on hosts of their own.
+enum class Backend { kThreads, kGloo, kSharedMemory, kMixed };
+
+std::string name_of(Backend backend);
 
 struct TestRank {
   int rank = 0;
@@ -47,10 +50,12 @@ class OnEachBackend : public testing::TestWithParam<Backend> {
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
-#define ON_EACH_BACKEND(Suite)                                                          \
-  using Suite = OnEachBackend;                                                          \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Backend::kThreads, Backend::kGloo), \
-                           [](const auto& test) { return test.index == 0 ? "threads" : "gloo"; })
+#define ON_EACH_BACKEND(Suite)                                                                     \
+  using Suite = OnEachBackend;                                                                     \
+  INSTANTIATE_TEST_SUITE_P(                                                                        \
+      , Suite,                                                                                     \
+      testing::Values(Backend::kThreads, Backend::kGloo, Backend::kSharedMemory, Backend::kMixed), \
+      [](const auto& test) { return name_of(test.param); })
 // NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace shardwright

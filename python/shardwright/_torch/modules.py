@@ -4,17 +4,21 @@ import copy
 from typing import Any
 
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from shardwright import _native
+from shardwright._calls import entry_point
 from shardwright._errors import InvalidInputError
 from shardwright._torch import lookup_operator
 from shardwright._torch import torchrec_api as api
 from shardwright._torch.batches import native_batch
 from shardwright._torch.id_maps import MAPS, TABLES, RawIds
 from shardwright._torch.kinds import SEQUENCE
-from shardwright._torch.sharded_module import ShardedCollection, ShardedState, is_traced, refuse_other_tracers
+from shardwright._torch.sharded_module import CPU, ShardedCollection, ShardedState, is_traced, refuse_other_tracers
 from shardwright._torch.shared_engine import SharedEngine
 from shardwright._torch.torchrec_api import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+
+_INDEX_TYPES = (torch.int32, torch.int64)
 
 
 class _KeyedCollection(ShardedCollection):
@@ -72,14 +76,43 @@ class _KeyedCollection(ShardedCollection):
 class ShardedEmbeddingBagCollection(_KeyedCollection, api.BagCollectionInterface):  # type: ignore[misc]
     """In place of an EmbeddingBagCollection, with or without position weights."""
 
+    _has_quick_path = False  # For pickles that lack it.
+
     def __init__(self, shared: SharedEngine, path: str, replaced: Any) -> None:
         super().__init__(shared, path, replaced.embedding_bag_configs())
         self._is_weighted: bool = replaced.is_weighted()
+        self._has_quick_path = not (self._maps_ids or self._reads_weights) and self._engine.gpu() is None
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         """Columns are in table order, then feature order, as in the float module."""
+        if type(features) is KeyedJaggedTensor and self._has_quick_path and not is_traced():
+            values = self._pool_plain_batch(features)
+            if values is not None:
+                # KeyedTensor's metaclass would first search the arguments for proxies.
+                return type.__call__(KeyedTensor, self._names, self._dims, values)
         _, (values,), _ = self._look_up(features)
         return KeyedTensor(self._names, self._dims, values)
+
+    @entry_point
+    def _pool_plain_batch(self, features: KeyedJaggedTensor) -> torch.Tensor | None:
+        """What `_run` does, in one native call. None unless the batch is on the CPU, with a length for each sample."""
+        ids, lengths = features._values, features._lengths
+        if (
+            type(ids) is not torch.Tensor
+            or type(lengths) is not torch.Tensor
+            or not (ids.is_cpu and lengths.is_cpu and ids.dtype in _INDEX_TYPES and lengths.dtype in _INDEX_TYPES)
+            or features._inverse_indices is not None
+            or features.variable_stride_per_key()
+            or torch._C._is_tracing()
+        ):
+            return None
+        answer = self._shared.lookups[self._path].pooled(features._keys, to_dlpack(ids), to_dlpack(lengths))
+        if answer is None:
+            return None
+        values: torch.Tensor = torch._C._from_dlpack(answer[0])
+        if answer[1]:
+            self._count_skipped(answer[1])
+        return values if self._device is CPU else values.to(self._device)
 
     @property
     def embedding_bags(self) -> dict[str, Any]:

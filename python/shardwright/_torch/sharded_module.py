@@ -19,6 +19,8 @@ from shardwright._torch.state_loading import take_tables
 from shardwright._torch.table_handles import TableHandle
 from shardwright._torch.weights import DTYPES, DenseState, LazyState, prefix_of, resident_rows
 
+CPU = torch.device("cpu")
+
 
 def is_traced() -> bool:
     """By torch.compile, torch.export or make_fx."""
@@ -79,7 +81,7 @@ class ShardedState(torch.nn.Module):  # type: ignore[misc, unused-ignore]
 
 
 class ShardedCollection(ShardedState):
-    """Quantized, sharded tables. `forward` releases the GIL, and may be called from many threads at once.
+    """Quantized, sharded tables. `forward` may be called from many threads, and releases the GIL unless it is brief.
 
     Its tables are not parameters. Its state_dict is a copy of the tables, as TorchRec's unsharded
     quantized module has them; `load_state_dict` takes that, the split form, or float tables.
@@ -92,7 +94,7 @@ class ShardedCollection(ShardedState):
         gpu = self._engine.gpu()
         # A PyTorch without CUDA gets the outputs of a GPU on the host.
         self._gpu = torch.device("cuda", gpu) if gpu is not None and torch.cuda.is_available() else None
-        self._device = self._gpu or torch.device("cpu")
+        self._device = self._gpu or CPU
 
     @property
     def module_config(self) -> Config:
@@ -161,10 +163,13 @@ class ShardedCollection(ShardedState):
         else:
             matrices, lengths, skipped = forward_on_gpu(engine, batch, ids.device if ids.is_cuda else self._gpu)
         if skipped:
-            # One step under the GIL. A lock could be held at a fork, or when a signal's handler calls this.
-            self.__dict__["skipped_ids"] += skipped
+            self._count_skipped(skipped)
         device = self._output_device(ids)
         return [_on(device, matrix) for matrix in matrices], [_on(device, vector) for vector in lengths]
+
+    def _count_skipped(self, ids: int) -> None:
+        # One step under the GIL. A lock could be held at a fork, or when a signal's handler calls this.
+        self.__dict__["skipped_ids"] += ids
 
     def _output_device(self, ids: torch.Tensor) -> torch.device:
         return ids.device if ids.is_cuda else self._device
