@@ -53,7 +53,7 @@ class HostLink {
   bool move(Bytes& send, MutableBytes& receive);
 
   // To sleep: announce it, try move() once more, and only then wait for socket() to be readable.
-  void announce_sleep(bool sleeps);
+  void announce_sleep(bool is_sleeping);
   int socket() const { return socket_.get(); }
   // After such a wait. Returns false if the other rank has hung up.
   bool take_wake_ups();

@@ -92,7 +92,7 @@ std::optional<Solution> without_large_spreads(const Problem& problem, const Solu
 
 Choice choose_frugal(double effort, const Problem& problem, const Solution& best, double limit_ms) {
   const Frugality frugality(problem);
-  const Choice fastest{best, price_of(frugality, problem, best)};
+  Choice fastest{best, price_of(frugality, problem, best)};
   Choice choice = fastest;
   const auto refine_from = [&](Layout start) {
     Budget work = budget_for(problem, effort);

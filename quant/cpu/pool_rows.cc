@@ -114,7 +114,7 @@ HWY_INLINE void add_codes(const std::byte* codes, hn::Vec<D> scale, hn::Vec<D> (
     SHARDWRIGHT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const auto bytes =
-          hn::LoadDup128(u8, reinterpret_cast<const uint8_t*>(codes + v / 2 * 2 * kVectorBytes));
+          hn::LoadDup128(u8, reinterpret_cast<const uint8_t*>(codes + kVectorBytes * (v - v % 2)));
       const auto places = hn::BitCast(u8, hn::Iota(u32, 0x80808000 + v % 2 * kVectorBytes));
       sums[v] = hn::MulAdd(hn::BitCast(d, hn::TableLookupBytesOr0(bytes, places)), scale, sums[v]);
     }
@@ -345,7 +345,8 @@ HWY_NOINLINE int pool_blocks_by_bag(const BagRun& shared_run) {
       if (kBags != Bags::kSingleRows && !to.streams)
         prefetch<sizeof(float) * Sums::kColumns, 1>(run.bags[b + kBagLookahead].out,
                                                     to.offset_bytes);
-      if (HWY_LIKELY(bag.out != nullptr)) sums.finish(bag.divisor, to, bag.out);
+      if (kBags == Bags::kSingleRows || HWY_LIKELY(bag.out != nullptr))
+        sums.finish(bag.divisor, to, bag.out);
       if (++block == blocks) break;
       sums.clear_sums();
       for (int64_t i = first; i < bag.end; ++i) {

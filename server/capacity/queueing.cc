@@ -9,8 +9,8 @@ namespace shardwright::server {
 namespace {
 
 constexpr double kTail = 0.01;
-// A query that need not queue still finds caches cold and threads asleep. bench/server/capacity.py
-// prints the 99th percentile of a nearly idle server, from which these come.
+// A query that need not queue still finds caches cold and threads asleep. These are estimates,
+// which bench/server/capacity.py checks.
 constexpr double kIdleTailFactor = 1.5;
 constexpr double kWakingMs = 0.5;
 constexpr double kServiceVariance = 0.25;  // Over the square of the mean.

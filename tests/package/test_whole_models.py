@@ -190,7 +190,7 @@ def test_the_commands_and_the_library_run_it(
 def test_capacity_times_the_dense_layers(ranker, towers, run, command):
     for folder in (ranker, towers):
         question = ["--qps", 10, "--p99-ms", 1000, "--memory", "8GiB", "--batch-size", 64, "--json"]
-        report = json.loads(run(command, "capacity", folder, *question))
+        report, _ = json.JSONDecoder().raw_decode(run(command, "capacity", folder, *question))
         from_python = shardwright.capacity(folder, qps=10, p99_ms=1000, memory="8GiB", batch_size=64).to_dict()
         assert report["dense_ms"] > 0 and from_python["dense_ms"] > 0
         assert report["server_bytes"] == from_python["server_bytes"] > (1024 + 512) << 20

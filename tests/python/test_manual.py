@@ -58,7 +58,7 @@ def test_examples(page, root, run, command, empty_folder):
     assert len(run_blocks([setup, *blocks(root / page)], run, command)) > 2
 
 
-@pytest.mark.parametrize("page", ["commands", "formats", "planner", "processes"])
+@pytest.mark.parametrize("page", ["capacity", "commands", "formats", "planner", "processes"])
 def test_the_first_commands_of_a_page_run(page, root, run, command, empty_folder):
     first = next(block for block in blocks(root / f"docs/{page}.md") if block[0] == "sh")
     assert run_blocks([first], run, command)

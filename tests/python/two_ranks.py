@@ -147,6 +147,7 @@ def a_silent_rank_is_named():
     if RANK == 0:
         with pytest.raises(shardwright.UnavailableError, match="rank 1 did not answer"):
             sharded(batch())
+    dist.barrier()  # Rank 1 keeps its model until then. One that drops it has left.
 
 
 def convert_reads_what_torchrec_trained_on_two_ranks():

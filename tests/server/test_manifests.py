@@ -76,7 +76,7 @@ def test_the_result_of_capacity_fits_its_machines(manifests, run, command, tmp_p
     config, plan = tmp_path / "ranker.json", tmp_path / "plan.json"
     config.write_text(json.dumps({"tables": tables}))
     question = ["--qps", 9000, "--p99-ms", 30, "--dense-ms", 2, "--cores", 8, "--memory", f"{gibibytes}GiB"]
-    report = json.loads(run(command, "capacity", config, *question, "-o", plan, "--json"))
+    report, _ = json.JSONDecoder().raw_decode(run(command, "capacity", config, *question, "-o", plan, "--json"))
     assert report["world_size"] == ranks
     objects = manifests(config, "--plan", plan)
     pods = {name: each["spec"]["replicas"] for (kind, name), each in objects.items() if kind == "Deployment"}
