@@ -4,6 +4,7 @@ It runs the workloads of bench/lookup and bench/processes, under the same plans 
 """
 
 import argparse
+import json
 import os
 import statistics
 import tempfile
@@ -13,8 +14,8 @@ from pathlib import Path
 from bench.lookup.contender import race
 from bench.lookup.native import Native, plan_flags
 from bench.lookup.settings import positive
-from bench.lookup.workload import BATCH_SIZES, ROW_CAPS, Workload, make_point, make_workload
-from bench.processes.compare import WORKLOADS, time_ours, write_batches
+from bench.lookup.workload import BATCH_SIZES, ROW_CAPS, WORLD_SIZE, Workload, make_point, make_workload
+from bench.processes.compare import TIMED_CALLS, WARMUP_CALLS, WORKLOADS, write_batches
 from tools.interop.command import ROOT, Shardwright
 
 # For one batch size: the microseconds of each round, on this checkout and on the other.
@@ -27,6 +28,17 @@ def in_one_process(workload: Workload, plan: list[object], other: Path, rounds: 
             row = race(make_point(workload, size), {"ours": ours, "theirs": theirs}, rounds)
             first, second = ([*map(statistics.median, timing.rounds_us)] for timing in row.timings.values())
             yield first, second
+
+
+def time_ours(shardwright: Shardwright, workload: Workload, problem: list[object], batches: list[str]) -> float:
+    """`problem` is the config and any further flags."""
+    report = shardwright(
+        *("bench", *problem, "--weights", workload.weights_file),
+        *("--processes", "--world-size", WORLD_SIZE, "--threads", 1, "--json"),
+        *("--warmup", WARMUP_CALLS, "--iterations", TIMED_CALLS),
+        *(word for batch in batches for word in ("--input", batch)),
+    )
+    return float(json.loads(report)["latency_us"]["p50"])
 
 
 def in_two_processes(workload: Workload, plan: list[object], other: Path, rounds: int) -> Iterator[Times]:

@@ -4,6 +4,7 @@
 #include "shardwright/cli/console.h"
 #include "shardwright/cli/plan_review.h"
 #include "shardwright/core/limits.h"
+#include "shardwright/core/process_limits.h"
 #include "shardwright/formats/output_file.h"
 #include "shardwright/formats/plan_json.h"
 #include "shardwright/server/capacity/capacity_report.h"
@@ -41,9 +42,9 @@ class CapacityCommand final : public Command {
     if (output_path_) plan_file.emplace(*output_path_);
     if (html_path_) page.emplace(*html_path_);
 
-    setenv("OMP_NUM_THREADS", "1",
-           1);  // As in the server, each query has one for its dense layers.
-    question_.cores = cores_.value_or(make_thread_pool(0)->concurrency());
+    // As in the server, each query has one thread for its dense layers.
+    setenv("OMP_NUM_THREADS", "1", 1);
+    question_.cores = cores_.value_or(usable_cpus());
     question_.world_size = shared_.world_size;
     question_.dense = server::dense_cost(shared_.package_path, config.model, dense_ms_);
     const server::Capacity capacity =

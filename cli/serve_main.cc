@@ -7,7 +7,6 @@
 #include "shardwright/cli/workload.h"
 #include "shardwright/formats/batch_file.h"
 #include "shardwright/formats/plan_json.h"
-#include "shardwright/server/runtime/log.h"
 #include "shardwright/server/server.h"
 
 namespace shardwright::cli {
@@ -43,14 +42,6 @@ class ServeCommand final : public Command {
   }
 
  private:
-  // The plan runs anyway, but its score and any `capacity` behind it do not hold.
-  static void warn_of_needs(const std::optional<ShardingPlan>& plan, const Topology& topology) {
-    if (!plan || !plan->topology || plan->topology->compute_device == topology.compute_device)
-      return;
-    server::log_warning("plan_needs_other_device", {{"planned", plan->topology->compute_device},
-                                                    {"device", topology.compute_device}});
-  }
-
   server::OpenedTables open(const server::VersionFiles& files) const {
     if (!stored_config(SafetensorsFile(files.tables))) {
       refuse("{} holds no model config; write it with `export` or `quantize`",
@@ -61,7 +52,6 @@ class ServeCommand final : public Command {
     shared.package_path.reset();
     Workload workload = Workload::open(shared, inputs_);
     workload.options.sharding_plan = plan_;
-    warn_of_needs(files.plan ? read_plan(*files.plan) : plan_, workload.options.topology);
     return {std::move(workload.model), std::move(workload.options), std::move(workload.weights)};
   }
 

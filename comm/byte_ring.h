@@ -20,7 +20,6 @@ class ByteRing {
  public:
   static constexpr size_t kHeaderBytes = 4 * kCacheLineBytes;
 
-  ByteRing() = default;
   // `memory` has kHeaderBytes, and then `capacity`, which is a power of two.
   ByteRing(std::byte* memory, size_t capacity)
       : memory_(memory), data_(memory + kHeaderBytes), capacity_(capacity) {}
@@ -63,9 +62,9 @@ class ByteRing {
     return {data_ + at, std::min({wanted, available, capacity_ - at, most_at_once()})};
   }
 
-  std::byte* memory_ = nullptr;
-  std::byte* data_ = nullptr;
-  size_t capacity_ = 0;
+  std::byte* memory_;
+  std::byte* data_;
+  size_t capacity_;
   uint64_t own_ = 0;    // The bytes that this end has moved.
   uint64_t other_ = 0;  // And the other end, when that was last read.
 };

@@ -53,7 +53,7 @@ class GreetingMessage {
   GreetingMessage& operator=(const GreetingMessage&) = delete;
   ~GreetingMessage() = default;
 
-  bool send(const Descriptor& socket, const Greeting& greeting, int file) {
+  bool send(const FileDescriptor& socket, const Greeting& greeting, int file) {
     greeting_ = greeting;
     cmsghdr* const rights = CMSG_FIRSTHDR(&header_);
     rights->cmsg_len = CMSG_LEN(sizeof file);
@@ -64,13 +64,13 @@ class GreetingMessage {
   }
 
   // The file, if one came.
-  Descriptor receive(const Descriptor& socket) {
-    if (recvmsg(socket.get(), &header_, MSG_CMSG_CLOEXEC) <= 0) return Descriptor();
+  FileDescriptor receive(const FileDescriptor& socket) {
+    if (recvmsg(socket.get(), &header_, MSG_CMSG_CLOEXEC) <= 0) return FileDescriptor();
     const cmsghdr* const rights = CMSG_FIRSTHDR(&header_);
     int file = -1;
     if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS)
       std::memcpy(&file, CMSG_DATA(rights), sizeof file);
-    return Descriptor(file);
+    return FileDescriptor(file);
   }
 
   const Greeting& greeting() const { return greeting_; }
@@ -82,13 +82,13 @@ class GreetingMessage {
   msghdr header_ = {};
 };
 
-Descriptor open_socket() {
-  return Descriptor(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+FileDescriptor open_socket() {
+  return FileDescriptor(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
 }
 
 // `call` is bind or connect. A name that starts with a zero is abstract.
 template <typename Call>
-bool with_address(const Call& call, const Descriptor& socket, const Invitation& invitation) {
+bool with_address(const Call& call, const FileDescriptor& socket, const Invitation& invitation) {
   sockaddr_un address{.sun_family = AF_UNIX};
   const char* const end = fmt::format_to(address.sun_path + 1, "shardwright-{:016x}{:016x}",
                                          invitation.name[0], invitation.name[1]);
@@ -96,14 +96,14 @@ bool with_address(const Call& call, const Descriptor& socket, const Invitation& 
   return call(socket.get(), reinterpret_cast<const sockaddr*>(&address), size) == 0;
 }
 
-bool is_own_user(const Descriptor& socket) {
+bool is_own_user(const FileDescriptor& socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
   return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
          peer.uid == geteuid();
 }
 
-std::unique_ptr<HostLink> map_link(Descriptor socket, const Descriptor& file, LinkLayout layout,
+std::unique_ptr<HostLink> map_link(FileDescriptor socket, const FileDescriptor& file, LinkLayout layout,
                                    bool is_first) {
   const size_t bytes = layout.total_bytes();
   struct stat status = {};
@@ -116,11 +116,11 @@ std::unique_ptr<HostLink> map_link(Descriptor socket, const Descriptor& file, Li
 
 // The rings' pages are allocated now, so that a lack of them cannot be a SIGBUS later.
 std::unique_ptr<HostLink> visit(const Invitation& host, int rank, LinkLayout layout) {
-  Descriptor socket = open_socket();
+  FileDescriptor socket = open_socket();
   if (host.name == Invitation().name || !with_address(connect, socket, host) ||
       !is_own_user(socket))
     return nullptr;
-  const Descriptor file(memfd_create("shardwright", MFD_CLOEXEC));
+  const FileDescriptor file(memfd_create("shardwright", MFD_CLOEXEC));
   const auto bytes = static_cast<off_t>(layout.total_bytes());
   // A limit on the size of files holds for this one too, and passing it raises a signal.
   rlimit limit{};
@@ -132,14 +132,14 @@ std::unique_ptr<HostLink> visit(const Invitation& host, int rank, LinkLayout lay
   return map_link(std::move(socket), file, layout, false);
 }
 
-void receive_visits(const Descriptor& listener, const Invitation& own, int rank, LinkLayout layout,
+void receive_visits(const FileDescriptor& listener, const Invitation& own, int rank, LinkLayout layout,
                     std::vector<std::unique_ptr<HostLink>>& links) {
   for (int waiting = SOMAXCONN; waiting > 0; --waiting) {
-    Descriptor socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    if (socket.get() < 0) return;
+    FileDescriptor socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (!socket) return;
     if (!is_own_user(socket)) continue;
     GreetingMessage message;
-    const Descriptor file = message.receive(socket);
+    const FileDescriptor file = message.receive(socket);
     const Greeting& visitor = message.greeting();
     if (visitor.secret == own.secret && visitor.rank > rank && visitor.rank < std::ssize(links))
       links[visitor.rank] = map_link(std::move(socket), file, layout, true);
@@ -147,10 +147,6 @@ void receive_visits(const Descriptor& listener, const Invitation& own, int rank,
 }
 
 }  // namespace
-
-Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
-}
 
 size_t LinkLayout::ring_at(bool first) const {
   return kFlagBytes + (first ? 0 : ByteRing::kHeaderBytes + ring_bytes);
@@ -161,7 +157,7 @@ size_t LinkLayout::buffers_at(bool first) const {
   return round_up(rings_end, kPageBytes) + (first ? 0 : buffer_bytes);
 }
 
-HostLink::HostLink(Descriptor socket, Memory memory, LinkLayout layout, bool is_first)
+HostLink::HostLink(FileDescriptor socket, Memory memory, LinkLayout layout, bool is_first)
     : socket_(std::move(socket)),
       memory_(std::move(memory)),
       is_first_(is_first),
@@ -213,7 +209,7 @@ std::vector<std::unique_ptr<HostLink>> link_host(Round& round, int rank, int wor
       std::clamp(std::bit_floor(kBytesOfAllRings / world_size), kSmallestRingBytes,
                  kLargestRingBytes),
       std::max<size_t>(std::bit_floor(kBytesOfAllBuffers / world_size), kPageBytes)};
-  const Descriptor listener = willing ? open_socket() : Descriptor();
+  const FileDescriptor listener = willing ? open_socket() : FileDescriptor();
   Invitation own;
   if (!willing ||
       getrandom(&own, offsetof(Invitation, unused), 0) != offsetof(Invitation, unused) ||

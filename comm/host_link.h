@@ -8,28 +8,14 @@
 #pragma once
 
 #include <memory>
-#include <utility>
 #include <vector>
 
 #include "shardwright/comm/byte_ring.h"
 #include "shardwright/comm/round.h"
 #include "shardwright/comm/shared_buffers.h"
+#include "shardwright/core/file_descriptor.h"
 
 namespace shardwright {
-
-// Closes its descriptor. A negative one means none.
-class Descriptor {
- public:
-  explicit Descriptor(int number = -1) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor&&) = delete;
-  ~Descriptor();
-
-  int get() const { return number_; }
-
- private:
-  int number_;
-};
 
 // The memory has flags, the two rings, and then the two ranks' buffers.
 struct LinkLayout {
@@ -45,7 +31,7 @@ struct LinkLayout {
 class HostLink {
  public:
   // `memory` is a mapping of a file in that layout. One of the two ends `is_first`.
-  HostLink(Descriptor socket, Memory memory, LinkLayout layout, bool is_first);
+  HostLink(FileDescriptor socket, Memory memory, LinkLayout layout, bool is_first);
 
   SharedBuffers& buffers() const { return *buffers_; }
 
@@ -62,7 +48,7 @@ class HostLink {
  private:
   std::atomic_ref<uint32_t> sleeps(bool first) const;
 
-  Descriptor socket_;
+  FileDescriptor socket_;
   Memory memory_;
   bool is_first_;
   ByteRing outgoing_;

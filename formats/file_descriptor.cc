@@ -1,7 +1,5 @@
 #include "shardwright/formats/file_descriptor.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <cerrno>
@@ -11,10 +9,6 @@
 #include "shardwright/core/text.h"
 
 namespace shardwright {
-
-FileDescriptor::~FileDescriptor() {
-  if (descriptor_ >= 0) close(descriptor_);
-}
 
 void fail_with_errno(std::string_view verb, const std::filesystem::path& path) {
   const int code = errno;

@@ -252,9 +252,11 @@ std::string format_plan(const ShardingPlan& plan, const Topology& topology) {
   for (const auto& tables : group_by_module(plan)) {
     json.key(tables.front()->module_path).begin_object();
     for (const TableSharding* table : tables) {
-      shards > kMostShardsListed&& has_even_shards(*table)
-          ? write_briefly(json, *table, plan.world_size)
-          : write_table(json, *table, topology);
+      if (shards > kMostShardsListed && has_even_shards(*table)) {
+        write_briefly(json, *table, plan.world_size);
+      } else {
+        write_table(json, *table, topology);
+      }
     }
     json.end();
   }

@@ -64,7 +64,7 @@ std::map<size_t, std::vector<size_t>> list_groups(const Model& model,
 }  // namespace
 
 std::optional<MergedTies> merge_ties(const Model& model, const PlannerOptions& options) {
-  if (options.torchrec_compatible || options.cost_model == CostModelKind::kTorchRec) return {};
+  if (options.needs_torchrec_plan()) return {};
   const std::map<size_t, std::vector<size_t>> groups = list_groups(model, options);
   if (groups.empty()) return {};
 

@@ -30,7 +30,6 @@ std::string describe_options(const Model& model, const PlannerOptions& options,
   const bool colocates = std::ranges::any_of(list_tables(model), [](TableRef table) {
     return table.config->constraints.colocate.has_value();
   });
-  const bool torchrec_costs = options.cost_model == CostModelKind::kTorchRec;
   const int64_t step = planning::column_multiple_of(options.cost_model);
   std::string widths = step > 1 ? fmt::format("multiples of {}", step) : "any widths";
   if (coarsest_step > step) widths += fmt::format(" (in steps of up to {})", coarsest_step);
@@ -38,7 +37,7 @@ std::string describe_options(const Model& model, const PlannerOptions& options,
       "table_wise; column_wise in {} from min_partition up; {}; one shard of a table to a rank; "
       "{}within the constraints{}",
       widths,
-      options.torchrec_compatible || torchrec_costs
+      options.needs_torchrec_plan()
           ? "row_wise evenly over all ranks; only what TorchRec can execute"
           : "row_wise in any heights on any ranks; data_parallel on all allowed ranks",
       colocates ? "colocated tables whole; " : "",
@@ -51,8 +50,7 @@ void warn_of_spread_limit(PlanResult& result) {
   result.warnings.push_back(fmt::format(
       "to keep the plan small, the search stopped giving tables a shard on every rank at its limit "
       "of {} such shards, or {} for tables that are too slow otherwise. The lower bound has no "
-      "such "
-      "limit, so this costs at most {:.2f}%",
+      "such limit, so this costs at most {:.2f}%",
       planning::kMostSpreadShards, planning::kMostNeededSpreadShards, std::ceil(gap * 1e4) / 100));
 }
 

@@ -35,6 +35,9 @@ struct PlannerOptions {
   // A plan in use, of which few bytes should move. Its tables and its world size may differ.
   std::optional<ShardingPlan> previous;
 
+  bool needs_torchrec_plan() const {
+    return torchrec_compatible || cost_model == CostModelKind::kTorchRec;
+  }
   double effective_tolerance() const {
     return tolerance.value_or(cost_model == CostModelKind::kTorchRec ? 0 : kDefaultTolerance);
   }

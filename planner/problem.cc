@@ -215,14 +215,13 @@ int64_t Problem::most_rows(const SearchSpace& space, double bytes) const {
 Problem make_problem(const Model& model, const Topology& topology, const PlannerOptions& options,
                      const CachedShares& shares, int ranks_in_use) {
   if (ranks_in_use == 0) ranks_in_use = topology.world_size;
-  const bool torchrec_costs = options.cost_model == CostModelKind::kTorchRec;
   Problem problem{
       .tables = list_tables(model),
       .costs = with_cached_shares(
           make_cost_model(options.cost_model, topology, model, ranks_in_use), topology, shares),
       .rules = {.device = topology.compute_device,
                 .world_size = topology.world_size,
-                .torchrec_compatible = options.torchrec_compatible || torchrec_costs,
+                .torchrec_compatible = options.needs_torchrec_plan(),
                 .column_multiple = column_multiple_of(options.cost_model),
                 .has_idle_ranks = ranks_in_use < topology.world_size},
   };

@@ -149,7 +149,7 @@ class RemedyFinder {
   }
 
   void spill() {
-    if (options_.torchrec_compatible || options_.cost_model == CostModelKind::kTorchRec) return;
+    if (options_.needs_torchrec_plan()) return;
     Topology spilling = topology_;
     spilling.spill = spill_of(topology_.compute_device);
     spilling.host_memory_bytes.reset();

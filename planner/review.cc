@@ -63,7 +63,7 @@ PlanReview review_plan(const Model& model, const Topology& topology, const Shard
   PlanCheck check = check_plan(model, checked, plan);
   PlanReview review{.violations = std::move(check.violations),
                     .placement = std::move(check.placement)};
-  if (options.torchrec_compatible || torchrec_costs) check_compatibility(model, topology, review);
+  if (options.needs_torchrec_plan()) check_compatibility(model, topology, review);
   for (TablePlacement& placed : review.placement) {
     // That is a violation by now, and TorchRec has no formula for it.
     if (torchrec_costs && placed.sharding_type == ShardingType::kReplicated) placed.shards.clear();

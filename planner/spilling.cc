@@ -186,7 +186,7 @@ bool may_spill(const Topology& topology, const PlannerOptions& options) {
     refuse("spill is {}, but ranks on device {} spill to {}", topology.spill,
            topology.compute_device, spill_of(topology.compute_device));
   }
-  if (options.torchrec_compatible || options.cost_model == CostModelKind::kTorchRec) {
+  if (options.needs_torchrec_plan()) {
     refuse("spill is {}, but TorchRec can neither execute nor price shards that spill",
            topology.spill);
   }

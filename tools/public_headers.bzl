@@ -19,6 +19,7 @@ PUBLIC_HEADERS = [
     "core/enum_names.h",
     "core/error.h",
     "core/executor.h",
+    "core/file_descriptor.h",
     "core/id_map.h",
     "core/model.h",
     "core/model_outputs.h",

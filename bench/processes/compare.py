@@ -45,17 +45,6 @@ def write_batches(workload: Workload, batch_size: int, folder: Path) -> list[str
     return names
 
 
-def time_ours(shardwright: Shardwright, workload: Workload, problem: list[object], batches: list[str]) -> float:
-    """`problem` is the config and any further flags."""
-    report = shardwright(
-        *("bench", *problem, "--weights", workload.weights_file),
-        *("--processes", "--world-size", WORLD_SIZE, "--threads", 1, "--json"),
-        *("--warmup", WARMUP_CALLS, "--iterations", TIMED_CALLS),
-        *(word for batch in batches for word in ("--input", batch)),
-    )
-    return float(json.loads(report)["latency_us"]["p50"])
-
-
 def time_forms(workload: Workload, batches: dict[int, list[str]], folder: Path) -> dict[int, dict[str, float]]:
     """Microseconds by batch size, then by form."""
     job = {"config": workload.config, "batches": batches, "warmup_calls": WARMUP_CALLS}

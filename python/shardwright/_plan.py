@@ -99,6 +99,10 @@ class Plan:
     @entry_point
     def report(self) -> str:
         """Where time and memory go, as `shardwright explain` prints it."""
+        return self._report
+
+    @cached_property
+    def _report(self) -> str:
         text = interruptibly(self._checked().text) + self._certificate
         if self._best_score_ms is None:
             return text

@@ -13,6 +13,16 @@
 #include "shardwright/sharding/remote/warm_up.h"
 
 namespace shardwright::server {
+namespace {
+
+// The plan runs anyway, but its score and any `capacity` behind it do not hold.
+void warn_of_other_device(const std::optional<ShardingPlan>& plan, const Topology& topology) {
+  if (!plan || !plan->topology || plan->topology->compute_device == topology.compute_device) return;
+  log_warning("plan_needs_other_device",
+              {{"planned", plan->topology->compute_device}, {"device", topology.compute_device}});
+}
+
+}  // namespace
 
 ModelVersion::ModelVersion(const VersionFiles& files, const ServerOptions& options,
                            const OpenTables& open, const ModelVersion* beside)
@@ -34,6 +44,7 @@ ModelVersion::ModelVersion(const VersionFiles& files, const ServerOptions& optio
         printable(files.tables.native()));
   }
   if (files.plan) sharding.sharding_plan = read_plan(*files.plan);
+  warn_of_other_device(sharding.sharding_plan, sharding.topology);
   if (options.is_in_fleet() && !sharding.sharding_plan && sharding.topology.world_size == 0 &&
       sharding.topology.memory_bytes.size() < 2) {
     refuse(
