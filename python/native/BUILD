@@ -27,6 +27,7 @@ sw_library(
         "//quant/cuda",
         "//server/capacity",
         "//sharding",
+        "@dlpack",
         "@nanobind",
     ],
     alwayslink = True,

@@ -12,6 +12,15 @@ namespace {
 namespace nb = nanobind;
 using Code = nb::dlpack::dtype_code;
 
+DeviceId device_of(const Array& array, std::string_view name) {
+  const int type = array.device_type();
+  if (type == nb::device::cpu::value || type == nb::device::cuda_host::value) return {};
+  if (type == nb::device::cuda::value) return {DeviceType::kCuda, array.device_id()};
+  refuse("{} is on a device of DLPack type {}, but must be on cpu or cuda", name, type);
+}
+
+}  // namespace
+
 nb::dlpack::dtype dlpack_type(ScalarType type) {
   constexpr std::array kCodes = {Code::UInt,   Code::Int,   Code::Int,  Code::Float,
                                  Code::Bfloat, Code::Float, Code::Float};
@@ -25,15 +34,6 @@ ScalarType scalar_type(nb::dlpack::dtype dtype) {
   }
   return ScalarType::kOther;
 }
-
-DeviceId device_of(const Array& array, std::string_view name) {
-  const int type = array.device_type();
-  if (type == nb::device::cpu::value || type == nb::device::cuda_host::value) return {};
-  if (type == nb::device::cuda::value) return {DeviceType::kCuda, array.device_id()};
-  refuse("{} is on a device of DLPack type {}, but must be on cpu or cuda", name, type);
-}
-
-}  // namespace
 
 TensorView view_of_array(const Array& array, std::string_view name) {
   if (array.ndim() != 1 && array.ndim() != 2) {

@@ -14,6 +14,9 @@
 
 namespace shardwright::python {
 
+nanobind::dlpack::dtype dlpack_type(ScalarType type);
+ScalarType scalar_type(nanobind::dlpack::dtype dtype);
+
 // Of any type and strides, so that nanobind never converts one.
 using Array = nanobind::ndarray<nanobind::ro>;
 

@@ -8,8 +8,8 @@
 #include <optional>
 #include <utility>
 
-#include "shardwright/python/native/arrays.h"
 #include "shardwright/python/native/bindings.h"
+#include "shardwright/python/native/tensor_exchange.h"
 #include "shardwright/sharding/sharded_model.h"
 
 namespace shardwright::python {
@@ -40,32 +40,36 @@ struct KnownKeys {
 // Calls take `known_` while they have the GIL, so any thread may call.
 class KeyedLookup {
  public:
-  explicit KeyedLookup(const ShardedModel& model) : model_(model) {}
+  KeyedLookup(const ShardedModel& model, nb::handle tensor_type)
+      : model_(model), tensors_(tensor_type) {}
 
-  // A capsule of the pooled matrix, and the number of skipped ids. None, with nothing done, if the
-  // arguments are not plain.
-  nb::object pooled(nb::handle keys, const Array& values, const Array& lengths) {
-    if (!nb::isinstance<nb::list>(keys) || values.ndim() != 1 || lengths.ndim() != 1)
-      return nb::none();
+  // The pooled matrix, and the number of skipped ids. None, with nothing done, if the arguments are
+  // not plain.
+  nb::object pooled(nb::handle keys, nb::handle values, nb::handle lengths) {
+    const std::optional<TensorView> value_view = tensors_.view_of_indices(values);
+    const std::optional<TensorView> length_view = tensors_.view_of_indices(lengths);
+    if (!nb::isinstance<nb::list>(keys) || !value_view || !length_view) return nb::none();
     std::unique_ptr<KnownKeys> known = std::move(known_);
     if (!known || !known->are(nb::borrow<nb::list>(keys))) {
       known = std::make_unique<KnownKeys>(nb::tuple(keys));
       if (!nb::try_cast(keys, known->batch.keys)) return nb::none();
     }
     Batch& batch = known->batch;
-    batch.values = view_of_array(values, "values");
-    batch.lengths = view_of_array(lengths, "lengths");
+    batch.values = *value_view;
+    batch.lengths = length_view;
     std::optional<ReleasedGil> released;
-    if (batch.values.rows() + batch.lengths->rows() > kMostEntriesUnderGil || model_.may_wait())
+    if (batch.values.rows() + length_view->rows() > kMostEntriesUnderGil || model_.may_wait())
       released.emplace();
-    const Outputs outputs = model_.forward(batch);
+    Outputs outputs = model_.forward(batch);
     released.reset();
     known_ = std::move(known);
-    return nb::make_tuple(to_capsule(outputs.matrices.front().values), outputs.skipped_ids);
+    return nb::make_tuple(tensors_.to_python(std::move(outputs.matrices.front().values)),
+                          outputs.skipped_ids);
   }
 
  private:
   const ShardedModel& model_;
+  const TensorExchange tensors_;
   std::unique_ptr<KnownKeys> known_;
 };
 
@@ -73,7 +77,7 @@ class KeyedLookup {
 
 void bind_keyed_lookup(nb::module_& module) {
   nb::class_<KeyedLookup>(module, "KeyedLookup")
-      .def(nb::init<const ShardedModel&>(), nb::keep_alive<1, 2>())
+      .def(nb::init<const ShardedModel&, nb::handle>(), nb::keep_alive<1, 2>())
       .def("pooled", &KeyedLookup::pooled);
 }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import Protocol, TypeAlias, TypeVar, final
+from typing import Any, Protocol, TypeAlias, TypeVar, final
 
 _Path: TypeAlias = str | PathLike[str]
 _DLPack: TypeAlias = object  # A capsule, or anything with __dlpack__.
@@ -123,8 +123,8 @@ class Runtime:
 
 @final
 class KeyedLookup:
-    def __init__(self, model: LiveModel, /) -> None: ...
-    def pooled(self, keys: object, values: object, lengths: object, /) -> tuple[_DLPack, int] | None: ...
+    def __init__(self, model: LiveModel, tensor_type: type, /) -> None: ...
+    def pooled(self, keys: object, values: object, lengths: object, /) -> tuple[Any, int] | None: ...
 
 @final
 class Engine:

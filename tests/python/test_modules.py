@@ -43,6 +43,17 @@ def test_any_key_order_width_and_strides(sharded, dtype):
         assert_close(sharded(KeyedJaggedTensor(keys, ids, weights, offsets=given.offsets())), expected)
 
 
+@pytest.mark.parametrize("output_dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_lengths_of_any_layout_give_what_offsets_give(output_dtype):
+    """Without weights, a batch with lengths takes the path of one native call."""
+    ebc = user_table(output_dtype=output_dtype)
+    ids, lengths = torch.tensor([9, 3, 1, 4, 1], dtype=torch.int32)[1:], torch.tensor([2]).expand(2)
+    expected = ebc(KeyedJaggedTensor(["user"], ids, offsets=torch.tensor([0, 2, 4]))).values()
+    assert expected.dtype == output_dtype
+    for given in (ids, every_other(ids), ids.as_subclass(type("Ids", (torch.Tensor,), {}))):
+        assert_equal(ebc(KeyedJaggedTensor(["user"], given, lengths=lengths)).values(), expected)
+
+
 def test_weights_of_another_type_that_need_gradients(sharded):
     given = batch()
     features = KeyedJaggedTensor(KEYS, given.values(), given.weights().double().requires_grad_(), given.lengths())

@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from shardwright import _native
 from shardwright._calls import entry_point
@@ -17,8 +16,6 @@ from shardwright._torch.kinds import SEQUENCE
 from shardwright._torch.sharded_module import CPU, ShardedCollection, ShardedState, is_traced, refuse_other_tracers
 from shardwright._torch.shared_engine import SharedEngine
 from shardwright._torch.torchrec_api import JaggedTensor, KeyedJaggedTensor, KeyedTensor
-
-_INDEX_TYPES = (torch.int32, torch.int64)
 
 
 class _KeyedCollection(ShardedCollection):
@@ -96,20 +93,12 @@ class ShardedEmbeddingBagCollection(_KeyedCollection, api.BagCollectionInterface
     @entry_point
     def _pool_plain_batch(self, features: KeyedJaggedTensor) -> torch.Tensor | None:
         """What `_run` does, in one native call. None unless the batch is on the CPU, with a length for each sample."""
-        ids, lengths = features._values, features._lengths
-        if (
-            type(ids) is not torch.Tensor
-            or type(lengths) is not torch.Tensor
-            or not (ids.is_cpu and lengths.is_cpu and ids.dtype in _INDEX_TYPES and lengths.dtype in _INDEX_TYPES)
-            or features._inverse_indices is not None
-            or features.variable_stride_per_key()
-            or torch._C._is_tracing()
-        ):
+        if features._inverse_indices is not None or features.variable_stride_per_key() or torch._C._is_tracing():
             return None
-        answer = self._shared.lookups[self._path].pooled(features._keys, to_dlpack(ids), to_dlpack(lengths))
+        answer = self._shared.lookups[self._path].pooled(features._keys, features._values, features._lengths)
         if answer is None:
             return None
-        values: torch.Tensor = torch._C._from_dlpack(answer[0])
+        values: torch.Tensor = answer[0]
         if answer[1]:
             self._count_skipped(answer[1])
         return values if self._device is CPU else values.to(self._device)

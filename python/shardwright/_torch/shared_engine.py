@@ -41,7 +41,7 @@ class SharedEngine:
 
     def _serve_from(self, engine: _native.Engine) -> None:
         self.engines = {path: engine.select(path, dtype) for path, dtype in self.output_types.items()}
-        self.lookups = {path: _native.KeyedLookup(each.live()) for path, each in self.engines.items()}
+        self.lookups = {path: _native.KeyedLookup(each.live(), torch.Tensor) for path, each in self.engines.items()}
         self.versions = Versions(self.live, self.is_spread)
         self.copies = weakref.WeakSet([self])  # Deep copies of the model have the same tables.
 
