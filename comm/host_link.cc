@@ -103,8 +103,8 @@ bool is_own_user(const FileDescriptor& socket) {
          peer.uid == geteuid();
 }
 
-std::unique_ptr<HostLink> map_link(FileDescriptor socket, const FileDescriptor& file, LinkLayout layout,
-                                   bool is_first) {
+std::unique_ptr<HostLink> map_link(FileDescriptor socket, const FileDescriptor& file,
+                                   LinkLayout layout, bool is_first) {
   const size_t bytes = layout.total_bytes();
   struct stat status = {};
   if (fstat(file.get(), &status) != 0 || std::cmp_not_equal(status.st_size, bytes)) return nullptr;
@@ -132,8 +132,8 @@ std::unique_ptr<HostLink> visit(const Invitation& host, int rank, LinkLayout lay
   return map_link(std::move(socket), file, layout, false);
 }
 
-void receive_visits(const FileDescriptor& listener, const Invitation& own, int rank, LinkLayout layout,
-                    std::vector<std::unique_ptr<HostLink>>& links) {
+void receive_visits(const FileDescriptor& listener, const Invitation& own, int rank,
+                    LinkLayout layout, std::vector<std::unique_ptr<HostLink>>& links) {
   for (int waiting = SOMAXCONN; waiting > 0; --waiting) {
     FileDescriptor socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (!socket) return;

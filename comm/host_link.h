@@ -14,6 +14,7 @@
 #include "shardwright/comm/round.h"
 #include "shardwright/comm/shared_buffers.h"
 #include "shardwright/core/file_descriptor.h"
+#include "shardwright/core/fork.h"
 
 namespace shardwright {
 
@@ -54,6 +55,8 @@ class HostLink {
   ByteRing outgoing_;
   ByteRing incoming_;
   std::shared_ptr<SharedBuffers> buffers_;
+  // A child that kept the socket open would hide this rank's death.
+  const ForkHandler close_in_child_{[this] { socket_ = FileDescriptor(); }};
 };
 
 // By rank. A link is null, on both of its ranks, unless they can share memory. A rank that is not

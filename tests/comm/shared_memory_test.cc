@@ -1,6 +1,7 @@
 // What is particular to shared memory. It also runs every test that is ON_EACH_BACKEND.
 
 #include <sys/resource.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
@@ -11,6 +12,7 @@
 
 #include "shardwright/comm/c10d/join.h"
 #include "shardwright/comm/shared_buffers.h"
+#include "shardwright/tests/support/errors.h"
 #include "shardwright/tests/support/mentions.h"
 #include "shardwright/tests/support/test_group.h"
 
@@ -81,6 +83,25 @@ TEST(SharedMemory, ARankThatSleepsIsWoken) {
       if (round % 2 == me.rank) std::this_thread::sleep_for(std::chrono::microseconds(round));
       expect_sums(*me.communicator);
     }
+  });
+}
+
+TEST(SharedMemory, AChildOfARankDoesNotHideThatItHasLeft) {
+  run_ranks(Backend::kSharedMemory, 2, [](TestRank& me) {
+    constexpr std::chrono::seconds kTimeout(2);
+    me.set_timeout(kTimeout);
+    if (me.rank == 0) {
+      EXPECT_MENTIONS(outage([&] { me->barrier(); }), "lost contact with rank 1 (it has left)");
+      return;
+    }
+    const pid_t child = fork();
+    ASSERT_GE(child, 0);
+    if (child == 0) {
+      std::this_thread::sleep_for(kTimeout + std::chrono::milliseconds(500));
+      _exit(0);
+    }
+    me.communicator.reset();
+    waitpid(child, nullptr, 0);
   });
 }
 
