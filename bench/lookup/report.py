@@ -67,7 +67,11 @@ def report_quantizing(rows: list[Row]) -> str:
 
 
 def report_loading(rows: list[Row]) -> str:
-    lines = [(f"Loading / {name}", rows, weights.OURS, name) for name in (weights.COPY, weights.OVERWRITE)]
+    lines = [
+        ("Loading / copy", rows, weights.OURS, weights.COPY),
+        ("Loading on 2 threads / copy", rows, weights.TWO_THREADS, weights.COPY),
+        ("Bare read / copy", rows, weights.READ, weights.COPY),
+    ]
     return _ratios(lines) + "\n" + _medians(rows, "ms", 1000)
 
 

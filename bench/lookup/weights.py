@@ -1,4 +1,4 @@
-"""Quantizing and loading, on one thread, through the Python package."""
+"""Quantizing and loading, through the Python package."""
 
 import copy
 import gc
@@ -21,7 +21,7 @@ from tools.interop.command import Shardwright
 from tools.interop.torchrec_model import POOLED, module_config
 
 OURS, RIVAL = "Shardwright", "TorchRec"
-COPY, OVERWRITE = "copy", "copy over touched memory"
+TWO_THREADS, COPY, READ = "2 threads", "copy", "bare read"
 QUANTIZED_ROW_CAP = 100_000  # TorchRec needs several times the float tables' memory.
 
 
@@ -47,6 +47,7 @@ def _quantize(workload: Workload, settings: Settings) -> Row:
     }
 
     def make_twin() -> Model:  # Both change the model in place, but not its tensors.
+        gc.collect()
         return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
     ours, theirs = (run(make_twin()).state_dict() for run in runs.values())
@@ -65,13 +66,26 @@ def _load(workload: Workload, settings: Settings) -> Row:
         file = Path(folder) / "quantized.safetensors"
         Shardwright.built()("quantize", workload.config_file, "--weights", workload.weights_file, "-o", file)
         source = np.fromfile(file, np.uint8)
-        touched = source.copy()
+
+        def load(model: Model, threads: int) -> object:
+            return shardwright.shard_quant_model(model, WORLD_SIZE, "cpu", checkpoint=file, threads=threads)
+
         runs: dict[str, Callable[[Model], object]] = {
-            OURS: lambda model: shardwright.shard_quant_model(model, WORLD_SIZE, "cpu", checkpoint=file, threads=1),
+            OURS: lambda model: load(model, 1),
+            TWO_THREADS: lambda model: load(model, 2),
             COPY: lambda _: source.copy(),
-            OVERWRITE: lambda _: np.copyto(touched, source),
+            READ: lambda _: np.fromfile(file, np.uint8),
         }
-        timings = _take_turns(runs, lambda: Model(workload), settings.rounds)
+
+        def prepare() -> Model:
+            """A virtual machine hands pages that stay free back to its host, and they then cost several times as
+            much to touch. So each side starts just after enough of them have been used."""
+            model = Model(workload)
+            gc.collect()
+            np.ones(2 * source.nbytes, np.uint8)
+            return model
+
+        timings = _take_turns(runs, prepare, settings.rounds)
     return Row(workload.name, 0, timings, {"gb": source.nbytes / 1e9})
 
 
@@ -82,7 +96,6 @@ def _take_turns(
     for _ in range(rounds):
         for name, run in runs.items():
             argument = prepare()
-            gc.collect()
             start = time.perf_counter_ns()
             result = run(argument)
             timings[name].rounds_us.append([(time.perf_counter_ns() - start) / 1000])
