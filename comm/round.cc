@@ -12,7 +12,7 @@ namespace shardwright {
 namespace {
 
 // Changes whenever a message between ranks does.
-constexpr int32_t kProtocol = 0x53570007;
+constexpr int32_t kProtocol = 0x53570008;
 constexpr size_t kLongestErrorBytes = 1 << 16;
 
 struct Header {

@@ -27,7 +27,15 @@ ShardRouting route_shard(const ShardUse& use, ResponseTypes types) {
       .id_type = use.ids.last_id() < INT32_MAX ? ScalarType::kInt32 : ScalarType::kInt64,
       .response_type = types.rows,
       .columns = use.columns};
-  if (use.has_all_rows) return routing;
+  if (use.has_all_rows) {
+    if (routing.has_weights || use.table.position_weight_count(use.feature) > 0) return routing;
+    // It goes by the whole row, so that a table's column shards all answer in the same form.
+    const int64_t dim = use.table.embedding_dim;
+    routing.stored_row_bytes = round_up(row_bytes(use.table.type(), use.columns), 4);
+    routing.most_stored_rows = static_cast<double>(dim * element_bytes(types.rows)) /
+                               static_cast<double>(2 * row_bytes(use.table.type(), dim));
+    return routing;
+  }
 
   // Id maps and position weights lie with the shards, which then need each bag as it stands.
   routing.is_bucketized = use.ids.ids_are_rows && use.table.position_weight_count(use.feature) == 0;

@@ -54,6 +54,9 @@ inline constexpr int64_t kShardLookupBytes = 32;
 //   fp32 weights                if the table takes them from the batch
 //
 // The response has a row for each bag or, for a sequence, for each id.
+//
+// Short bags of quantized rows take fewer bytes as they are stored than pooled: 68 and not 256, for
+// one INT8 row of dim 64. A caller may ask for those, and pool them itself to the same bits.
 struct ShardRouting {
   Combine combine = Combine::kPlace;
   // If so, the shard is sent only the ids of its own rows. Under kScatter, the shard that has row 0
@@ -64,8 +67,24 @@ struct ShardRouting {
   ScalarType id_type = ScalarType::kInt32;
   ScalarType response_type = ScalarType::kFloat32;
   int64_t columns = 0;
+  // Padded to 4. It is 0 if only the shard can pool its rows.
+  int64_t stored_row_bytes = 0;
+  // How many of the table's stored rows take half the bytes of a row of the response.
+  double most_stored_rows = 0;
 
   bool is_sequence() const { return pooling == Pooling::kNone; }
+
+  bool suits_stored_rows(double bags, double ids) const {
+    return stored_row_bytes > 0 && ids > 0 &&
+           ids <= (is_sequence() ? ids : bags) * most_stored_rows;
+  }
+  // A sequence of the same ids, whose response is uint8.
+  ShardRouting as_stored_rows() const {
+    return {.pooling = Pooling::kNone,
+            .id_type = id_type,
+            .response_type = ScalarType::kUInt8,
+            .columns = stored_row_bytes};
+  }
 
   int64_t ids_at(int64_t bags) const { return is_sequence() ? 0 : (bags + 1) * 8; }
   int64_t weights_at(int64_t bags, int64_t ids) const {

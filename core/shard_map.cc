@@ -37,6 +37,11 @@ ShardRouting ShardMap::routing(const ShardKey& key, ResponseTypes types) const {
                      types);
 }
 
+ShardRouting ShardMap::routing(const ShardKey& key) const {
+  const ShardRouting pooled = routing(key, {key.response_type, key.response_type});
+  return key.response_type == ScalarType::kUInt8 ? pooled.as_stored_rows() : pooled;
+}
+
 ShardMap map_shards(std::shared_ptr<const Model> model, const Topology& topology,
                     const Placement& placement, const std::vector<bool>& has_remapping,
                     bool is_one_process) {

@@ -45,7 +45,7 @@ struct ShardKey {
   int32_t table = 0;
   int32_t feature = 0;  // Within the table.
   int32_t set = 0;
-  ScalarType response_type = ScalarType::kFloat32;
+  ScalarType response_type = ScalarType::kFloat32;  // kUInt8 asks for stored rows.
 };
 
 // Never changes once built.
@@ -57,9 +57,7 @@ struct ShardMap {
 
   // Ignores the key's response type.
   ShardRouting routing(const ShardKey& key, ResponseTypes types) const;
-  ShardRouting routing(const ShardKey& key) const {
-    return routing(key, {key.response_type, key.response_type});
-  }
+  ShardRouting routing(const ShardKey& key) const;
 };
 
 // `placement` has passed the validator. `has_remapping` is by table.

@@ -23,7 +23,22 @@ constexpr auto enum_names(ScalarType) {
 }
 
 constexpr int64_t element_bytes(ScalarType type) {
-  return std::array{1, 4, 8, 2, 2, 4, 8, 0}[static_cast<size_t>(type)];
+  switch (type) {  // An array would be built anew in every call.
+    case ScalarType::kUInt8:
+      return 1;
+    case ScalarType::kFloat16:
+    case ScalarType::kBFloat16:
+      return 2;
+    case ScalarType::kInt32:
+    case ScalarType::kFloat32:
+      return 4;
+    case ScalarType::kInt64:
+    case ScalarType::kFloat64:
+      return 8;
+    case ScalarType::kOther:
+      break;
+  }
+  return 0;
 }
 
 constexpr bool is_index_type(ScalarType type) {

@@ -263,8 +263,16 @@ class InferenceCostModel : public CostModel {
       const ExpectedMessage message =
           expected_message(routing, topology_.serving, bags / copies, ids / copies, share);
       batch_ns += copies * write_ns(message.response_rows, message.response_bytes);
-      traffic_bytes += load.remote_callers * (message.request_bytes + message.response_bytes);
-      request_bytes += load.remote_callers * message.request_bytes;
+      // Stored rows move the pooling to the caller, and change only the traffic.
+      const bool sends_stored_rows = topology_.compute_device == DeviceType::kCpu && !is_fleet_ &&
+                                     bags >= static_cast<double>(batch_size_) &&
+                                     routing.suits_stored_rows(bags, ids);
+      const ExpectedMessage sent =
+          sends_stored_rows ? expected_message(routing.as_stored_rows(), topology_.serving,
+                                               bags / copies, ids / copies, share)
+                            : message;
+      traffic_bytes += load.remote_callers * (sent.request_bytes + sent.response_bytes);
+      request_bytes += load.remote_callers * sent.request_bytes;
     }
     return {
         load.batches > 0 ? fixed_ms(table, load) + load.batches * batch_ns * kMsPerNs : 0,

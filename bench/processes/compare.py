@@ -21,7 +21,7 @@ from bench.lookup.settings import positive
 from bench.lookup.workload import BATCH_SIZES, MODULE_PATH, WORLD_SIZE, Workload, make_workload
 from bench.planner.timing import with_range
 from bench.processes.timed_rank import OUR_FORMS, TORCHREC_FORMS
-from tools.interop.command import ROOT, Shardwright
+from tools.interop.command import ROOT
 from tools.interop.torchrec_model import POOLED, module_config
 
 WORKLOADS = ["criteo_kaggle", "mlperf_dlrm_v2"]

@@ -94,10 +94,13 @@ def main() -> None:
                 one = partial(group, "--serving", serving)
                 title = f"Four callers over one, `{serving}`, batch {size}"
                 row(title, ["samples a second", "p99"], partial(one, "--callers", 4), one)
+        over_gloo = partial(bench, command, config, "--batch-size", 512, "--processes", gloo=True)
+        title = "Four callers over one, `per_rank`, batch 512, over Gloo"
+        row(title, ["samples a second", "p99"], partial(over_gloo, "--callers", 4), over_gloo)
         small = ("--batch-size", 1, "--processes")
         checkout, wheel = (partial(bench, each, config, *small) for each in (command, wheel_command(folder)))
         row("The wheel over the checkout, batch 1", ["p99"], wheel, checkout)
-        row("The same over Gloo", ["p99"], partial(wheel, gloo=True), partial(checkout, gloo=True))
+        row("The same over Gloo", ["p50", "p99"], partial(wheel, gloo=True), partial(checkout, gloo=True))
         for ranks in (2, 8):
             group = partial(checkout, ranks=ranks)
             row(f"Gloo over shared memory, {ranks} ranks, batch 1", ["p50", "p99"], partial(group, gloo=True), group)

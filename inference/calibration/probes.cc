@@ -178,6 +178,9 @@ std::vector<Probe> message_probes(int world_size, int local_world_size, DeviceTy
     for (const int64_t samples : {1, 4})
       add(samples, pooling_factor).tables += static_cast<int>(round_up(160, world_size));
   }
+  // Bags of one id come back as stored rows. These are the shortest that come back pooled.
+  for (const int64_t samples : {2, 256, 2048}) add(samples, 2);
+  for (const int64_t samples : {2, 512}) add(samples, 3).rows = many_rows(base.dim) / 2;
   // The others then mix both kinds of link. Here only rank 1, on its own host, answers rank 0.
   if (local_world_size > 1 && local_world_size < world_size) {
     for (const int64_t samples : {512, 2048}) {

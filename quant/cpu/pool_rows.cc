@@ -143,6 +143,17 @@ HWY_INLINE void prefetch(const std::byte* base, int64_t offset) {
   }
 }
 
+// A CPU drops prefetches while many misses are under way, so a row is asked for again this shortly
+// before its turn. That saves 5% to 8% on the grid of docs/performance.md; 28 rows saved less.
+constexpr int kSecondLookahead = 16;
+
+// Both prefetches for row `i`. A narrow row is pooled too quickly to pay for the second.
+template <int kBytes>
+HWY_INLINE void prefetch_rows(const std::byte* const* rows, int64_t i, int64_t offset) {
+  prefetch<kBytes, 0>(rows[i + kRowLookahead], offset);
+  if constexpr (kBytes >= 32) prefetch<kBytes, 0>(rows[i + kSecondLookahead], offset);
+}
+
 // The lines of the kBytes that follow the word at `offset`, other than that word's own.
 template <int kBytes>
 HWY_INLINE void prefetch_after(const std::byte* base, int64_t offset) {
@@ -169,8 +180,52 @@ struct Destination {
   ScalarType type;
   size_t columns;
   int64_t offset_bytes;
-  bool streams;
+  Streaming streaming = Streaming::kNone;
+
+  bool operator==(const Destination&) const = default;
 };
+
+// A block that does not start on a line leaves one line in the cache, so it must have several.
+constexpr int kLeastUnalignedColumns = 64;
+
+template <int kColumns>
+HWY_INLINE Destination destination_of(const BagRun& run, int column) {
+  constexpr int kLineColumns = kCacheLineBytes / sizeof(float);
+  const int columns = std::min(kColumns, run.column_end - column);
+  const bool streams = columns == kColumns && kColumns % kLineColumns == 0 &&
+                       column % kLineColumns == 0 &&
+                       (run.streaming != Streaming::kQuads || kColumns >= kLeastUnalignedColumns);
+  return {run.output_type, static_cast<size_t>(columns), column * element_bytes(run.output_type),
+          streams ? run.streaming : Streaming::kNone};
+}
+
+// The lines that store_columns() will write through the cache, `ahead_bytes` after `row`.
+template <int kColumns>
+HWY_INLINE void prefetch_output(Destination to, const std::byte* row, int64_t ahead_bytes = 0) {
+  constexpr int kBytes = sizeof(float) * kColumns;
+  const int64_t offset = to.offset_bytes + ahead_bytes;
+  if (to.streaming == Streaming::kNone) return prefetch<kBytes, 1>(row, offset);
+  if (kColumns < kLeastUnalignedColumns || to.streaming == Streaming::kCacheLines) return;
+  prefetch<4, 1>(row, offset);
+  prefetch<4, 1>(row, offset + kBytes);
+}
+
+// The rest of the first line, and what follows the last whole one, make up 16 values, which go
+// through the cache. Nothing branches on the address, which differs from row to row.
+template <int kColumns>
+HWY_NOINLINE void stream_unaligned(const float* values, float* out) {
+  constexpr int kLineColumns = kCacheLineBytes / sizeof(float);
+  constexpr int kStreamed = kColumns - kLineColumns;
+  const size_t first = kLineColumns - reinterpret_cast<uintptr_t>(out) % kCacheLineBytes / 4;
+  SHARDWRIGHT_UNROLL
+  for (size_t c = 0; c < kLineColumns; c += 4) {
+    const size_t at = c + (kStreamed & -static_cast<size_t>(c >= first));
+    hn::Store(hn::LoadU(Quad(), values + at), Quad(), out + at);
+  }
+  SHARDWRIGHT_UNROLL
+  for (size_t c = 0; c < kStreamed; c += 4)
+    hn::Stream(hn::LoadU(Quad(), values + first + c), Quad(), out + first + c);
+}
 
 template <class D, int kVectors>
 HWY_INLINE void store_columns(const hn::Vec<D> (&sums)[kVectors], Destination to, std::byte* row) {
@@ -178,9 +233,11 @@ HWY_INLINE void store_columns(const hn::Vec<D> (&sums)[kVectors], Destination to
   constexpr size_t kLanes = hn::MaxLanes(d);
   constexpr size_t kLast = (kVectors - 1) * kLanes;
   std::byte* const out = row + to.offset_bytes;
-  if (HWY_LIKELY(to.type == ScalarType::kFloat32)) {
+  constexpr bool kIsWide = kVectors * kLanes >= kLeastUnalignedColumns;
+  const bool is_unaligned = kIsWide && to.streaming == Streaming::kQuads;
+  if (HWY_LIKELY(to.type == ScalarType::kFloat32 && !is_unaligned)) {
     auto* floats = reinterpret_cast<float*>(out);
-    if (to.streams) {
+    if (to.streaming == Streaming::kCacheLines) {
       SHARDWRIGHT_UNROLL
       for (int v = 0; v < kVectors; ++v) hn::Stream(sums[v], d, floats + v * kLanes);
       return;
@@ -195,6 +252,10 @@ HWY_INLINE void store_columns(const hn::Vec<D> (&sums)[kVectors], Destination to
   float floats[kVectors * kLanes];
   SHARDWRIGHT_UNROLL
   for (int v = 0; v < kVectors; ++v) hn::StoreU(sums[v], d, floats + v * kLanes);
+  if constexpr (kIsWide) {
+    if (is_unaligned)
+      return stream_unaligned<kVectors * kLanes>(floats, reinterpret_cast<float*>(out));
+  }
   if (to.type == ScalarType::kFloat16) return narrow<hwy::float16_t>(floats, to.columns, out);
   narrow<hwy::bfloat16_t>(floats, to.columns, out);
 }
@@ -276,41 +337,79 @@ class BagSums {
   hn::Vec<Quad> headers_;  // Lane 1 sums the biases.
 };
 
+// A run's Prefetches. Of its several blocks, only the first takes their steps.
+class Upcoming {
+ public:
+  HWY_INLINE Upcoming(const BagRun& run, int column) : table_(run.next_table), ids_(run.next_ids) {
+    if (column != run.column_begin) table_.step_bytes = ids_.step_bytes = 0;
+    // An address without a page would cost a walk of the page table each time.
+    if (table_.step_bytes == 0) table_.address = reinterpret_cast<uintptr_t>(run.rows);
+  }
+
+  HWY_INLINE void after_row() {
+    prefetch_line(table_.address);
+    table_.address += table_.step_bytes;
+  }
+
+  HWY_INLINE void after_bag() {
+    for (int64_t at = 0; at < ids_.step_bytes; at += kCacheLineBytes)
+      prefetch_line(ids_.address + at);
+    ids_.address += ids_.step_bytes;
+  }
+
+ private:
+  static HWY_INLINE void prefetch_line(uintptr_t address) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(*-no-int-to-ptr)
+  }
+
+  Prefetch table_;
+  Prefetch ids_;
+};
+
 // Pools kVectors vectors of columns, from `column`, for every bag of the run. The last vector may
 // reach past the run's end. Returns the number of columns done.
 template <DataType kType, Bags kBags, class D, int kVectors>
 HWY_NOINLINE int pool_block(const BagRun& shared_run, int column) {
   using Sums = BagSums<kType, kBags, D, kVectors>;
-  constexpr int kOutputBytes = sizeof(float) * Sums::kColumns;
   constexpr bool kWeighted = kBags == Bags::kWeighted;
   // A copy, because the compiler must assume that a store to the output changes the original.
   const BagRun run = shared_run;
-  const int columns = std::min(Sums::kColumns, run.column_end - column);
   const int64_t skipped_bytes = code_bytes(kType, column);
-  const int64_t output_offset = column * element_bytes(run.output_type);
-  const Destination to = {run.output_type, static_cast<size_t>(columns), output_offset,
-                          run.streams && kOutputBytes % kCacheLineBytes == 0 &&
-                              output_offset % kCacheLineBytes == 0 && columns == Sums::kColumns};
+  const Destination to = destination_of<Sums::kColumns>(run, column);
+  const auto columns = static_cast<int>(to.columns);
   const auto add_row = [&](Sums& sums, int64_t i) HWY_ATTR {
-    prefetch<Sums::kBytes, 0>(run.rows[i + kRowLookahead], skipped_bytes);
+    prefetch_rows<Sums::kBytes>(run.rows, i, skipped_bytes);
     const std::byte* const row = run.rows[i];
     sums.add(row, skipped_bytes, sums.add_header(row, kWeighted ? run.weights[i] : 1.0F));
   };
 
   if constexpr (kBags == Bags::kSingleRows) {
-    for (int64_t bag = 0; bag < run.bag_count; ++bag) {
-      Sums sums;
-      add_row(sums, run.first_row + bag);
-      sums.finish(1, to, run.out + bag * run.out_stride_bytes);
-    }
+    const auto pool_each = [&](Destination each) HWY_ATTR __attribute__((always_inline)) {
+      for (int64_t bag = 0; bag < run.bag_count; ++bag) {
+        std::byte* const out = run.out + bag * run.out_stride_bytes;
+        if (each.streaming == Streaming::kQuads)
+          prefetch_output<Sums::kColumns>(each, out, kBagLookahead * run.out_stride_bytes);
+        Sums sums;
+        add_row(sums, run.first_row + bag);
+        sums.finish(1, each, out);
+      }
+    };
+    // With these as constants, the usual loop has no branches.
+    const Destination usual = {ScalarType::kFloat32, Sums::kColumns, to.offset_bytes};
+    to == usual ? pool_each(usual) : pool_each(to);
     return columns;
   }
+  Upcoming upcoming(run, column);
   int64_t i = run.first_row;
   for (const BagSlot& bag : std::span(run.bags, run.bag_count)) {
-    if (!to.streams) prefetch<kOutputBytes, 1>((&bag)[kBagLookahead].out, to.offset_bytes);
+    prefetch_output<Sums::kColumns>(to, (&bag)[kBagLookahead].out);
     Sums sums;
     if (HWY_UNLIKELY(run.partial != nullptr)) sums.resume(*run.partial, column - run.column_begin);
-    for (const int64_t end = bag.end; i < end; ++i) add_row(sums, i);
+    for (const int64_t end = bag.end; i < end; ++i) {
+      add_row(sums, i);
+      upcoming.after_row();
+    }
+    upcoming.after_bag();
     if (HWY_UNLIKELY(run.partial != nullptr)) sums.suspend(*run.partial, column - run.column_begin);
     if (HWY_LIKELY(bag.out != nullptr)) sums.finish(bag.divisor, to, bag.out);
   }
@@ -326,7 +425,9 @@ HWY_NOINLINE int pool_blocks_by_bag(const BagRun& shared_run) {
   const BagRun run = shared_run;
   const int blocks = run.column_end / Sums::kColumns;
   const int64_t output_bytes = Sums::kColumns * element_bytes(run.output_type);
+  const Destination first_block = destination_of<Sums::kColumns>(run, 0);
   float scales[kMostRowsOfRun];
+  Upcoming upcoming(run, 0);
   int64_t first = run.first_row;
   for (int64_t b = 0; b < run.bag_count; ++b) {
     const BagSlot bag = kBags == Bags::kSingleRows ? BagSlot{run.out + b * run.out_stride_bytes,
@@ -334,25 +435,31 @@ HWY_NOINLINE int pool_blocks_by_bag(const BagRun& shared_run) {
                                                    : run.bags[b];
     Sums sums;
     for (int64_t i = first; i < bag.end; ++i) {
-      prefetch<Sums::kBytes, 0>(run.rows[i + kRowLookahead], 0);
+      prefetch_rows<Sums::kBytes>(run.rows, i, 0);
       const auto scale =
           sums.add_header(run.rows[i], kBags == Bags::kWeighted ? run.weights[i] : 1.0F);
       scales[i - first] = hn::GetLane(scale);
       sums.add(run.rows[i], 0, scale);
+      if (kBags != Bags::kSingleRows) upcoming.after_row();
     }
+    if (kBags != Bags::kSingleRows) upcoming.after_bag();
     for (int block = 0;;) {
-      const Destination to = {run.output_type, Sums::kColumns, block * output_bytes, run.streams};
-      if (kBags != Bags::kSingleRows && !to.streams)
-        prefetch<sizeof(float) * Sums::kColumns, 1>(run.bags[b + kBagLookahead].out,
-                                                    to.offset_bytes);
+      Destination to = first_block;
+      to.offset_bytes = block * output_bytes;
+      if (kBags != Bags::kSingleRows) {
+        prefetch_output<Sums::kColumns>(to, run.bags[b + kBagLookahead].out);
+      } else if (to.streaming == Streaming::kQuads) {
+        prefetch_output<Sums::kColumns>(to, bag.out, kBagLookahead * run.out_stride_bytes);
+      }
       if (kBags == Bags::kSingleRows || HWY_LIKELY(bag.out != nullptr))
         sums.finish(bag.divisor, to, bag.out);
       if (++block == blocks) break;
       sums.clear_sums();
       for (int64_t i = first; i < bag.end; ++i) {
         // From the last word of the block before, whose line has been asked for.
-        prefetch_after<kBlockBytes>(run.rows[i + kRowLookahead],
-                                    header_bytes(kType) + block * kBlockBytes - 4);
+        const int64_t offset = header_bytes(kType) + block * kBlockBytes - 4;
+        prefetch_after<kBlockBytes>(run.rows[i + kRowLookahead], offset);
+        prefetch_after<kBlockBytes>(run.rows[i + kSecondLookahead], offset);
         sums.add(run.rows[i], block * kBlockBytes, hn::Set(Widest(), scales[i - first]));
       }
     }
@@ -400,6 +507,33 @@ void pool_run(const BagRun& run, bool may_use_subnormals) {
   }
 }
 
+// Takes the line from any other core that holds it. GCC emits that only for CPUs that are named.
+HWY_INLINE void prefetch_to_write(const std::byte* base, int64_t offset) {
+#if HWY_ARCH_X86
+  asm volatile("prefetchw (%0,%1)" : : "r"(base), "r"(offset));
+#else
+  prefetch<4, 1>(base, offset);
+#endif
+}
+
+// The output was last read by another process. Asking for it ahead saves up to a tenth of a call.
+void copy_stored_rows(const BagRun& shared_run) {
+  constexpr int64_t kOutputLookaheadBytes = 1024;
+  const BagRun run = shared_run;
+  const int64_t bytes = row_bytes(run.type, run.column_end);
+  std::byte* out = run.out;
+  for (int64_t i = run.first_row; i < run.end_row; ++i, out += run.out_stride_bytes) {
+    for (int64_t line = 0; line < bytes + kCacheLineBytes - 4; line += kCacheLineBytes) {
+      const int64_t offset = std::min(line, bytes - 1);
+      prefetch<4, 0>(run.rows[i + kRowLookahead], offset);
+      prefetch<4, 0>(run.rows[i + kSecondLookahead], offset);
+      prefetch_to_write(out, kOutputLookaheadBytes + offset);
+    }
+    std::memcpy(out, run.rows[i], bytes);
+    if (run.out_stride_bytes > bytes) std::memset(out + bytes, 0, run.out_stride_bytes - bytes);
+  }
+}
+
 // Nothing came before the first rows to prefetch them.
 void prefetch_first_rows(std::span<const BagRun> runs) {
   for (const BagRun& run : runs) {
@@ -419,9 +553,16 @@ void prefetch_first_rows(std::span<const BagRun> runs) {
 void pool_all(std::span<const BagRun> runs) {
   prefetch_first_rows(runs);
   const bool may_use_subnormals = multiplies_subnormals_well();
-  for (const BagRun& run : runs) pool_run(run, may_use_subnormals);
+  for (const BagRun& run : runs) {
+    if (run.output_type == ScalarType::kUInt8) {
+      copy_stored_rows(run);
+    } else {
+      pool_run(run, may_use_subnormals);
+    }
+  }
   // Other threads must see streamed stores as they see any other.
-  if (std::ranges::any_of(runs, &BagRun::streams)) hwy::FlushStream();
+  const auto streams = [](const BagRun& run) { return run.streaming != Streaming::kNone; };
+  if (std::ranges::any_of(runs, streams)) hwy::FlushStream();
 }
 
 }  // namespace shardwright::HWY_NAMESPACE

@@ -45,6 +45,16 @@ struct PartialBag {
   std::array<float, kColumns> biases;
 };
 
+// Whether fp32 results bypass the cache, and what the addresses of their rows are multiples of.
+enum class Streaming : uint8_t { kNone, kCacheLines, kQuads };
+inline constexpr int64_t kQuadBytes = 4 * sizeof(float);
+
+// Memory that will be needed after a run, and is prefetched during it. Any address will do.
+struct Prefetch {
+  uintptr_t address;
+  int64_t step_bytes;
+};
+
 // Consecutive bags of one shape.
 struct BagRun {
   const std::byte* const* rows;
@@ -57,11 +67,15 @@ struct BagRun {
   int32_t end_row;
   int32_t bag_count;
   DataType type;
+  // kUInt8 is for single rows, and copies them as they are stored: zeros fill the stride.
   ScalarType output_type;
   int32_t column_begin;  // A multiple of PartialBag::kColumns.
   int32_t column_end;
-  bool streams;         // Whole cache lines bypass the cache. Needs fp32 rows that start on a line.
+  Streaming streaming;
   PartialBag* partial;  // If not null, the run's one bag continues from it and is saved to it.
+  // Ignored if `bags` is null.
+  Prefetch next_table;  // It takes a step with each row.
+  Prefetch next_ids;    // It takes a step with each bag.
 };
 
 void pool_rows(std::span<const BagRun> runs);

@@ -109,10 +109,17 @@ Memory CollectiveClient::lend_to(int rank, int64_t bytes) const {
   return shared == nullptr ? nullptr : shared->lend(bytes);
 }
 
-void CollectiveClient::release() {
-  finish_turn(nullptr);
+// A rank that waits for its disk must give up before the others give up on it.
+Deadline CollectiveClient::deadline_from_now() const {
+  return Clock::now() + communicator_.timeout() / (version_->weights->reads_files() ? 2 : 1);
+}
+
+Deadline CollectiveClient::release() {
+  finish_turn(nullptr);  // Other ranks' micro-batches may take any time.
+  const Deadline deadline = deadline_from_now();
   call_->reading.emplace(live_.weights_mutex());
   call_->turn.unlock();
+  return deadline;
 }
 
 void CollectiveClient::sit_out() {
@@ -185,8 +192,7 @@ void CollectiveClient::start_round(Header own, std::span<const RankMessage> mess
   });
   std::vector<MessageSizes> sizes(heard.size());
   std::ranges::transform(heard, sizes.begin(), &Header::sizes);
-  // A rank that waits for its disk must give up before the others give up on it.
-  deadline_ = Clock::now() + communicator_.timeout() / (version_->weights->reads_files() ? 2 : 1);
+  deadline_ = deadline_from_now();
   exchange_->start(*round, sizes, messages,
                    {.version = heard.front().version, .deadline = deadline_});
   round_ = std::move(round);

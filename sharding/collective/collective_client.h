@@ -50,10 +50,11 @@ class CollectiveClient final : public ShardClient {
 
   int64_t room_bytes(int rank) const override { return version_->quotas[rank]; }
   int64_t label_bytes() const override { return same_batch_ ? 0 : kShardLookupBytes; }
+  bool carries_stored_rows() const override { return true; }
   Memory lend_to(int rank, int64_t bytes) const override;
   Deadline deadline() const override { return deadline_; }
   bool has_waiting_calls() override { return mutex_.has_waiters(); }
-  void release() override;
+  Deadline release() override;
 
  private:
   struct Header;
@@ -64,6 +65,7 @@ class CollectiveClient final : public ShardClient {
   void finish() override;
 
   void adopt_version();
+  Deadline deadline_from_now() const;
   void require_running() const;
   // Returns false if a change interrupted the turn. The change has then been applied.
   bool try_turn(const std::function<void()>& request, Call* call = nullptr);

@@ -66,17 +66,19 @@ int64_t CpuRunner::look_up() {
       const MicroBatch micro_batch = input_dist_.next(*client);
       ShardClient::Pending responses = client->send(micro_batch);
       is_last = micro_batch.is_last;
-      const auto look_up_own = [&, deadline = client->deadline()] {
+      const auto look_up_own = [&](Deadline deadline) {
         const DeadlineScope scope(deadline);
         if (is_first && in_place_) in_place_->run(bound(), matrices_, executor);
       };
       // A call that is alone overlaps its own lookups with its own transfer, and otherwise with the
       // next call's.
       const bool hands_over_first = is_last && client->has_waiting_calls();
-      if (!hands_over_first) look_up_own();
+      if (!hands_over_first) look_up_own(client->deadline());
       responses.wait();
-      if (is_last) client->release();
-      if (hands_over_first) look_up_own();
+      if (is_last) {
+        const Deadline deadline = client->release();
+        if (hands_over_first) look_up_own(deadline);
+      }
       assemble(input_dist_, matrices_, executor);
       input_dist_.drop_responses();
     }

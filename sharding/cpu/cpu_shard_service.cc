@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "shardwright/sharding/cpu/lookup_pipeline.h"
+#include "shardwright/sharding/cpu/upcoming_rows.h"
 #include "shardwright/sharding/cpu/work_partitioner.h"
 
 namespace shardwright {
@@ -43,6 +44,11 @@ void CpuShardService::look_up(std::span<const Job> jobs) const {
               static_cast<double>(job.routing.response_rows(job.bags, job.ids)) *
                   row_cost_ns(job.routing.response_row_bytes()));
   }
+  const auto size_of = [&](size_t index) {
+    const Job& job = jobs[index];
+    return LookupSize{weights_.tables()[job.key.table].stores[job.key.set].get(),
+                      job.routing.response_rows(job.bags, job.ids), job.ids};
+  };
   const int64_t tasks = costs.count_tasks(executor_.concurrency(), may_wait);
   executor_.parallel_for(tasks, [&](int64_t task) {
     LookupPipeline pipeline(deadline);
@@ -76,7 +82,8 @@ void CpuShardService::look_up(std::span<const Job> jobs) const {
                                    has_no_empty_bag(std::span(job.offsets(), job.bags + 1)),
                     .out_type = routing.response_type,
                     .out = job.response + begin * routing.response_row_bytes(),
-                    .out_stride_bytes = routing.response_row_bytes()});
+                    .out_stride_bytes = routing.response_row_bytes(),
+                    .upcoming = upcoming_rows(index, jobs.size(), size_of)});
     });
     pipeline.flush();
   });

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "shardwright/sharding/cpu/lookup_pipeline.h"
+#include "shardwright/sharding/cpu/upcoming_rows.h"
 
 namespace shardwright {
 namespace {
@@ -22,23 +23,32 @@ constexpr int64_t kLeastStreamedBytes = int64_t{4} << 20;
 // One thread's part of a call.
 class InPlaceLookups::Worker {
  public:
-  Worker(const BoundBatch& batch, std::span<const MutableTensorView> matrices, Deadline deadline)
-      : batch_(batch),
+  Worker(std::span<const Lookup> lookups, const BoundBatch& batch,
+         std::span<const MutableTensorView> matrices, Deadline deadline)
+      : lookups_(lookups),
+        batch_(batch),
         matrices_(matrices),
         source_{batch.batch().values, BagLengths(batch.batch()),
                 batch.batch().weights.value_or(TensorView())},
         pipeline_(deadline) {}
 
-  // Runs the lookup for the part of its bags between two fractions.
-  void run(const Lookup& lookup, double from, double to) {
+  // Runs a lookup for the part of its bags between two fractions.
+  void run(size_t index, double from, double to) {
+    const Lookup& lookup = lookups_[index];
+    upcoming_ = upcoming_rows(index, lookups_.size(), [&](size_t i) {
+      const KeyRange& range = batch_.range_of(lookups_[i].feature);
+      return LookupSize{lookups_[i].store, range.bags, range.ids};
+    });
     int64_t first = 0;
     int64_t bags = batch_.range_of(lookup.feature).bags;
     if (lookup.route->shares > 1) {
       first = lookup.route->first_bag_of(bags);
       bags = lookup.route->end_bag_of(bags) - first;
     }
-    int64_t begin = first + static_cast<int64_t>(from * static_cast<double>(bags));
-    const int64_t end = first + static_cast<int64_t>(to * static_cast<double>(bags));
+    int64_t begin = first;
+    int64_t end = first + bags;
+    if (from > 0) begin = first + static_cast<int64_t>(from * static_cast<double>(bags));
+    if (to < 1) end = first + static_cast<int64_t>(to * static_cast<double>(bags));
     if (!batch_.is_expanded(lookup.feature)) {
       if (begin < end) add(lookup, begin, end, nullptr);
       return;
@@ -103,7 +113,8 @@ class InPlaceLookups::Worker {
                               lookup.output_offset_bytes,
                        .out_stride_bytes = stride_bytes_,
                        .out_rows = out_rows,
-                       .streams = out_rows == nullptr && is_large_});
+                       .streams = out_rows == nullptr && is_large_,
+                       .upcoming = upcoming_});
     if (lookup.counts_bad_ids) bad_ids_ += bad_ids;
   }
 
@@ -157,12 +168,14 @@ class InPlaceLookups::Worker {
     }
   }
 
+  const std::span<const Lookup> lookups_;
   const BoundBatch& batch_;
   const std::span<const MutableTensorView> matrices_;
   const JaggedIds source_;
   LookupPipeline pipeline_;
   std::vector<SharedBags> unexpanded_;  // Their rows may still be on their way.
   int64_t bad_ids_ = 0;
+  std::span<const std::byte> upcoming_;
   // Where the last add() ended. The next often begins there, and then need not add lengths up.
   int64_t next_bag_ = 0;
   int64_t next_id_ = 0;
@@ -223,16 +236,16 @@ int64_t InPlaceLookups::run(const BoundBatch& batch, std::span<const MutableTens
   const Deadline deadline = may_wait_ ? current_deadline() : Deadline::max();
   const int64_t tasks = count_tasks(batch, executor.concurrency());
   if (tasks == 1) {
-    Worker worker(batch, matrices, deadline);
-    for (const Lookup& lookup : lookups_) worker.run(lookup, 0, 1);
+    Worker worker(lookups_, batch, matrices, deadline);
+    for (size_t i = 0; i < lookups_.size(); ++i) worker.run(i, 0, 1);
     return worker.finish();
   }
 
   std::atomic<int64_t> bad_ids = 0;
   executor.parallel_for(tasks, [&](int64_t task) {
-    Worker worker(batch, matrices, deadline);
-    costs_.for_each_part(
-        task, tasks, [&](size_t i, double from, double to) { worker.run(lookups_[i], from, to); });
+    Worker worker(lookups_, batch, matrices, deadline);
+    costs_.for_each_part(task, tasks,
+                         [&](size_t i, double from, double to) { worker.run(i, from, to); });
     bad_ids += worker.finish();
   });
   return bad_ids;

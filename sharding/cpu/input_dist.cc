@@ -26,6 +26,9 @@ MicroBatch InputDist::next(const ShardClient& client) {
     }
     return true;
   };
+  // Stored rows are exact, and whether a result is rounded must not depend on its batch.
+  const bool rounds_responses =
+      plan_.caller.wire_dtype.value_or(ScalarType::kFloat32) != ScalarType::kFloat32;
   done_ = features_;
   int64_t width = end_ == 0 ? kWhole : end_ - begin_;
   begin_ = end_;
@@ -33,7 +36,7 @@ MicroBatch InputDist::next(const ShardClient& client) {
   for (;; width /= 2) {
     end_ = begin_ + width;
     const bool is_divisible = cut_features();
-    measure_routes();
+    measure_routes(client.carries_stored_rows() && !rounds_responses);
     lay_out_messages();
     if (!is_divisible || fits()) break;
   }
@@ -69,7 +72,7 @@ bool InputDist::cut_features() {
   return is_divisible;
 }
 
-void InputDist::measure_routes() {
+void InputDist::measure_routes(bool may_get_stored_rows) {
   const BagLengths lengths(batch_.batch());
   sent_.resize(plan_.sent.size());
   for (const ShardRoute* route : plan_.sent) {
@@ -82,7 +85,11 @@ void InputDist::measure_routes() {
       source.first_bag += skipped;
       source.ids = lengths.sum(source.first_bag, source.first_bag + source.bags);
     }
-    sent_[route->sent_index] = {source, source.ids};
+    // A bag that samples share would be pooled again for each.
+    const bool gets_stored_rows = may_get_stored_rows && !batch_.is_expanded(route->feature) &&
+                                  route->routing.suits_stored_rows(static_cast<double>(source.bags),
+                                                                   static_cast<double>(source.ids));
+    sent_[route->sent_index] = {source, source.ids, gets_stored_rows};
   }
   owners_.clear();
   for (const OutputLookup& output : plan_.outputs) {
@@ -120,12 +127,13 @@ void InputDist::lay_out_messages() {
     Sent& part = sent_[route->sent_index];
     MessageSize& size = sizes_[route->set().rank];
     if (size.lookups++ == 0) size.first_lookup = lookups_.size();
+    const ShardRouting form = routing(*route);
     lookups_.push_back({route->key, part.source.bags, part.ids});
+    lookups_.back().key.response_type = form.response_type;
     part.request_at = size.array_bytes;
     part.response_at = round_up(size.response_bytes, kResponseAlignment);
-    size.array_bytes += route->routing.request_bytes(part.source.bags, part.ids);
-    size.response_bytes =
-        part.response_at + route->routing.response_bytes(part.source.bags, part.ids);
+    size.array_bytes += form.request_bytes(part.source.bags, part.ids);
+    size.response_bytes = part.response_at + form.response_bytes(part.source.bags, part.ids);
   }
 }
 
@@ -160,13 +168,14 @@ std::byte* InputDist::request_of(const ShardRoute& route) const {
       request.last(sizes_[route.set().rank].array_bytes).data() + sent(route).request_at;
 
   // Padding travels too, so it must not hold what the memory held before.
+  const ShardRouting form = routing(route);
   const int64_t bags = sent(route).source.bags;
   const int64_t ids = sent(route).ids;
   if (ids > 0) {
-    std::memset(start + route.routing.weights_at(bags, ids) - 4, 0, 4);
-    std::memset(start + route.routing.request_bytes(bags, ids) - 4, 0, 4);
+    std::memset(start + form.weights_at(bags, ids) - 4, 0, 4);
+    std::memset(start + form.request_bytes(bags, ids) - 4, 0, 4);
   }
-  if (!route.routing.is_sequence()) *reinterpret_cast<int64_t*>(start) = 0;
+  if (!form.is_sequence()) *reinterpret_cast<int64_t*>(start) = 0;
   return start;
 }
 
@@ -174,9 +183,9 @@ void InputDist::write_whole(const ShardRoute& route) const {
   std::byte* const request = request_of(route);
   if (request == nullptr) return;
   const Batch& batch = batch_.batch();
-  const ShardRouting& routing = route.routing;
+  const ShardRouting form = routing(route);
   const Bags source = sent(route).source;
-  if (!routing.is_sequence()) {
+  if (!form.is_sequence()) {
     int64_t* const ends = reinterpret_cast<int64_t*>(request) + 1;
     BagLengths(batch).visit([&](const auto& length_of) {
       int64_t end = 0;
@@ -191,15 +200,15 @@ void InputDist::write_whole(const ShardRoute& route) const {
       *next++ = static_cast<Id>(space.contains(id) ? id : kPrunedId);
     });
   };
-  std::byte* const ids = request + routing.ids_at(source.bags);
-  if (routing.id_type == ScalarType::kInt64) {
+  std::byte* const ids = request + form.ids_at(source.bags);
+  if (form.id_type == ScalarType::kInt64) {
     write_ids(reinterpret_cast<int64_t*>(ids));
   } else {
     write_ids(reinterpret_cast<int32_t*>(ids));
   }
-  if (!routing.has_weights) return;
+  if (!form.has_weights) return;
   copy_elements(batch.weights->slice_rows(source.first_id, source.ids),
-                MutableTensorView::vector(request + routing.weights_at(source.bags, source.ids),
+                MutableTensorView::vector(request + form.weights_at(source.bags, source.ids),
                                           ScalarType::kFloat32, source.ids));
 }
 
@@ -212,16 +221,16 @@ void InputDist::write_bucketized(const OutputLookup& output) const {
     int64_t count = 0;
   };
   const Batch& batch = batch_.batch();
-  const ShardRouting& routing = output.routing();
+  const ShardRouting& form = output.routing();
   const Bags source = features_[output.feature];
   std::vector<Bucket> buckets(output.routes.size());
   for (const ShardRoute& route : output.routes) {
     std::byte* const request = request_of(route);
     if (request == nullptr) continue;
     buckets[route.key.set] = {
-        routing.is_sequence() ? nullptr : reinterpret_cast<int64_t*>(request) + 1,
-        reinterpret_cast<Id*>(request + routing.ids_at(source.bags)),
-        reinterpret_cast<float*>(request + routing.weights_at(source.bags, sent(route).ids))};
+        form.is_sequence() ? nullptr : reinterpret_cast<int64_t*>(request) + 1,
+        reinterpret_cast<Id*>(request + form.ids_at(source.bags)),
+        reinterpret_cast<float*>(request + form.weights_at(source.bags, sent(route).ids))};
   }
 
   const std::span<const int32_t> owner = owners(output);
@@ -234,7 +243,7 @@ void InputDist::write_bucketized(const OutputLookup& output) const {
       if (owner[i] < 0 || buckets[owner[i]].ids == nullptr) continue;
       Bucket& bucket = buckets[owner[i]];
       const int64_t id = index_at(ids, i);
-      if (routing.has_weights) {
+      if (form.has_weights) {
         bucket.weights[bucket.count] =
             batch.weights->as<float>()[(source.first_id + i) * batch.weights->strides[0]];
       }

@@ -29,6 +29,7 @@ class InputDist {
   struct Sent {
     Bags source;
     int64_t ids = 0;  // Fewer than the source's, if they are bucketized.
+    bool gets_stored_rows = false;
     int64_t request_at = 0;
     int64_t response_at = 0;
     size_t first_owner = 0;
@@ -51,8 +52,12 @@ class InputDist {
            static_cast<int64_t>(owners_.capacity() * sizeof(int32_t));
   }
   const Sent& sent(const ShardRoute& route) const { return sent_[route.sent_index]; }
+  // As the route travels in this micro-batch.
+  ShardRouting routing(const ShardRoute& route) const {
+    return sent(route).gets_stored_rows ? route.routing.as_stored_rows() : route.routing;
+  }
   int64_t response_rows(const ShardRoute& route) const {
-    return route.routing.response_rows(sent(route).source.bags, sent(route).ids);
+    return routing(route).response_rows(sent(route).source.bags, sent(route).ids);
   }
   const std::byte* response(const ShardRoute& route) const {
     return response_of(route.set().rank).data() + sent(route).response_at;
@@ -72,7 +77,7 @@ class InputDist {
 
   // Returns whether the micro-batch could be cut further.
   bool cut_features();
-  void measure_routes();
+  void measure_routes(bool may_get_stored_rows);
   void bucketize(const OutputLookup& output);
   void lay_out_messages();
   void allocate_messages(const ShardClient& client);

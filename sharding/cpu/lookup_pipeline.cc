@@ -3,15 +3,14 @@
 #include <algorithm>
 
 #include "shardwright/quant/cpu/row_addresses.h"
+#include "shardwright/sharding/cpu/upcoming_rows.h"
 
 namespace shardwright {
 namespace {
 
-// Tables above this size outgrow the TLB. A prefetch that misses it stalls the instructions behind
-// it, so in the kernel's long loop few page walks overlap. In a tight loop of its own many do. On
-// the grid of docs/performance.md, that saves about 12%; smaller tables gain nothing.
-constexpr int64_t kLargeTableBytes = int64_t{2} << 20;
-
+// For large tables. A prefetch that misses the TLB stalls the instructions behind it, so in the
+// kernel's long loop few page walks overlap. In a tight loop of its own many do. On the grid of
+// docs/performance.md, that saves about 12%; smaller tables gain nothing.
 void prefetch_together(std::span<const std::byte* const> rows, int64_t row_bytes) {
   const int64_t last = std::min(row_bytes, 3 * kCacheLineBytes) - 1;
   const int64_t second = std::min(last, kCacheLineBytes);
@@ -28,6 +27,27 @@ std::byte* output_of(const BagLookup& lookup, int64_t bag, int64_t position, int
   if (lookup.out_rows == nullptr) return lookup.out + next_row * lookup.out_stride_bytes;
   const int64_t first_row = lookup.out_rows[bag];
   return first_row < 0 ? nullptr : lookup.out + (first_row + position) * lookup.out_stride_bytes;
+}
+
+Streaming streaming_of(const BagLookup& lookup) {
+  if (!lookup.streams || lookup.out_type != ScalarType::kFloat32) return Streaming::kNone;
+  const uintptr_t bits = reinterpret_cast<uintptr_t>(lookup.out) | lookup.out_stride_bytes;
+  if (bits % kCacheLineBytes == 0) return Streaming::kCacheLines;
+  return bits % kQuadBytes == 0 ? Streaming::kQuads : Streaming::kNone;
+}
+
+// `count` ids from `first`, spread over so many bags. They may be the next lookup's.
+Prefetch spread_ids(const TensorView& ids, int64_t first, int64_t count, int64_t bags) {
+  if (count < kLeastPrefetchingIds || first >= ids.rows() || !ids.is_contiguous()) return {};
+  return {reinterpret_cast<uintptr_t>(ids.at(first)),
+          ceil_div(count * element_bytes(ids.type), bags)};
+}
+
+// The lookup's upcoming table spread over its ids, from the `first_id` of them.
+Prefetch spread_table(const BagLookup& lookup, int64_t first_id) {
+  if (lookup.upcoming.empty() || lookup.ids == 0) return {};
+  const int64_t step = std::min(ceil_div(std::ssize(lookup.upcoming), lookup.ids), kCacheLineBytes);
+  return {reinterpret_cast<uintptr_t>(lookup.upcoming.data()) + first_id * step, step};
 }
 
 float divisor_of(Pooling pooling, int64_t length) {
@@ -180,6 +200,8 @@ int64_t LookupPipeline::close_run(const BagLookup& lookup, const Cursor& start, 
   run.weights = by_position || lookup.uses_batch_weights ? weights_.data() : nullptr;
   run.bags = &bags_[first_slot];
   run.bag_count = bag_count_ - first_slot;
+  run.next_table = spread_table(lookup, start.id);
+  run.next_ids = spread_ids(lookup.source->ids, first_id + kWindowRows, ids, run.bag_count);
   return bad_ids;
 }
 
@@ -188,17 +210,22 @@ int64_t LookupPipeline::open_run(const BagLookup& lookup, int64_t first_id, int 
   const StoredShape& table = store.shape();
   const int first_row = row_count_;
   row_count_ += ids;
-  runs_[run_count_++] = {
-      .rows = rows_.data(),
-      .out_stride_bytes = lookup.out_stride_bytes,
-      .first_row = first_row,
-      .end_row = row_count_,
-      .type = table.type,
-      .output_type = lookup.out_type,
-      .column_end = static_cast<int32_t>(table.columns),
-      .streams = lookup.streams && lookup.out_type == ScalarType::kFloat32 &&
-                 reinterpret_cast<uintptr_t>(lookup.out) % kCacheLineBytes == 0 &&
-                 lookup.out_stride_bytes % kCacheLineBytes == 0};
+  // Field by field, since clearing it whole would take a tenth of a small call.
+  BagRun& run = runs_[run_count_++];
+  run.rows = rows_.data();
+  run.weights = nullptr;
+  run.bags = nullptr;
+  run.out = nullptr;
+  run.out_stride_bytes = lookup.out_stride_bytes;
+  run.first_row = first_row;
+  run.end_row = row_count_;
+  run.type = table.type;
+  run.output_type = lookup.out_type;
+  run.column_begin = 0;
+  run.column_end = static_cast<int32_t>(table.columns);
+  run.streaming = streaming_of(lookup);
+  run.partial = nullptr;
+  run.next_table = run.next_ids = {};
   TensorView rows = lookup.source->ids.slice_rows(first_id, ids);
   if (!lookup.mapper->is_identity()) {
     rows = lookup.mapper->map(rows, mapped_ids_, lookup.counts_misses);

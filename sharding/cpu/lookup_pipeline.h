@@ -54,8 +54,11 @@ struct BagLookup {
   int64_t out_stride_bytes = 0;
   // If not null, bag i writes from row out_rows[i], or nowhere if that is negative.
   const int64_t* out_rows = nullptr;
-  // The output is too large to stay in cache, so it need not be read into it to be overwritten.
+  // The output will not be read from this core's cache, so it need not be brought there to be
+  // overwritten.
   bool streams = false;
+
+  std::span<const std::byte> upcoming;  // Prefetched meanwhile; see upcoming_rows.h.
 };
 
 // For one thread. It is meant to live on the stack (about 56 KiB), and allocates nothing for

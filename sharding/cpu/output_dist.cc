@@ -5,48 +5,11 @@
 #include <vector>
 
 #include "shardwright/core/half.h"
-#include "shardwright/quant/cpu/pool_rows.h"
+#include "shardwright/sharding/cpu/row_sums.h"
 #include "shardwright/sharding/cpu/work_partitioner.h"
 
 namespace shardwright {
 namespace {
-
-// Sums of response rows, done by the lookup kernel, to which they are rows of a float table.
-class RowSums {
- public:
-  void start(ScalarType from, ScalarType to, int64_t columns) {
-    run_ = {.type = from == ScalarType::kFloat16 ? DataType::kFp16 : DataType::kFp32,
-            .output_type = to,
-            .column_end = static_cast<int32_t>(columns)};
-  }
-
-  void add_term(const std::byte* row) { rows_.push_back(row); }
-
-  // Of the terms since the last one. It is only certain to be written after flush().
-  void end_sum(std::byte* out, float divisor) {
-    sums_.push_back({out, static_cast<int32_t>(rows_.size()), divisor});
-    if (rows_.size() + sums_.size() >= kWindow) flush();
-  }
-
-  void flush() {
-    if (sums_.empty()) return;
-    run_.bag_count = static_cast<int32_t>(sums_.size());
-    rows_.resize(rows_.size() + kRowLookahead, sums_.back().out);
-    sums_.resize(sums_.size() + kBagLookahead, sums_.back());
-    run_.rows = rows_.data();
-    run_.bags = sums_.data();
-    pool_rows(std::span(&run_, 1));
-    rows_.clear();
-    sums_.clear();
-  }
-
- private:
-  static constexpr size_t kWindow = 1024;
-
-  BagRun run_ = {};
-  std::vector<const std::byte*> rows_;
-  std::vector<BagSlot> sums_;
-};
 
 // Responses that make up some rows and columns of an output: one that is final, or else all.
 struct Assembly {
@@ -61,6 +24,7 @@ class Assembler {
       : sent_(sent), matrices_(matrices), lengths_(sent.batch().batch()) {}
 
   void run(const Assembly& assembly) {
+    if (sent_.sent(assembly.routes.front()).gets_stored_rows) return pool_stored_rows(assembly);
     const ShardRouting& routing = assembly.routes.front().routing;
     const ScalarType output_type = matrices_.front().type;
     const bool is_sum = routing.combine == Combine::kSum;
@@ -79,7 +43,8 @@ class Assembler {
     }
     const int64_t first_bag = sent_.sent(assembly.routes.front()).source.first_bag;
     const bool divides = is_sum && assembly.output.config().pooling == Pooling::kMean;
-    sums_.start(routing.response_type, output_type, routing.columns);
+    sums_.start(routing.response_type == ScalarType::kFloat16 ? DataType::kFp16 : DataType::kFp32,
+                output_type, routing.columns);
     for_each_output_row(assembly, [&](int64_t item, std::byte* out) {
       if (is_sum) {
         for (const std::byte* source : sources_) sums_.add_term(source + item * stride_);
@@ -93,6 +58,29 @@ class Assembler {
   }
 
  private:
+  void pool_stored_rows(const Assembly& assembly) {
+    const ShardRoute& route = assembly.routes.front();
+    const ShardRouting& routing = route.routing;
+    const InputDist::Bags& part = sent_.sent(route).source;
+    sums_.start(assembly.output.config().type(), matrices_.front().type, routing.columns);
+    const int64_t longest_bag = sent_.batch().range_of(route.feature).longest_bag;
+    if (routing.is_sequence() || (longest_bag == 1 && part.ids == part.bags)) {
+      const auto rows = TensorView::matrix(sent_.response(route), ScalarType::kUInt8, part.ids,
+                                           routing.stored_row_bytes);
+      return for_each_place(assembly, [&](int64_t /*item*/, const MutableTensorView& out) {
+        sums_.convert(rows, out);
+      });
+    }
+    const std::byte* next = nullptr;
+    for_each_output_row(assembly, [&](int64_t item, std::byte* out) {
+      if (item == 0) next = sent_.response(route);
+      const int64_t length = lengths_[part.first_bag + item];
+      for (int64_t i = 0; i < length; ++i, next += routing.stored_row_bytes) sums_.add_term(next);
+      sums_.end_sum(out, routing.pooling == Pooling::kMean ? static_cast<float>(length) : 1);
+    });
+    sums_.flush();
+  }
+
   // The kernel does not read bf16, so it is given a wider copy.
   void find_responses(std::span<const ShardRoute> routes, bool widens) {
     const ShardRouting& routing = routes.front().routing;
@@ -125,15 +113,21 @@ class Assembler {
   // Calls write(item, out) for every place in the outputs that takes an item.
   template <typename Write>
   void for_each_output_row(const Assembly& assembly, const Write& write) {
+    for_each_place(assembly, [&](int64_t item, const MutableTensorView& out) {
+      const int64_t stride = out.strides[0] * element_bytes(out.type);
+      for (int64_t i = 0; i < out.rows(); ++i) write(item + i, out.data + i * stride);
+    });
+  }
+
+  // Calls write(first item, out) for every block of the outputs that takes consecutive items.
+  template <typename Write>
+  void for_each_place(const Assembly& assembly, const Write& write) {
     const ShardRoute& route = assembly.routes.front();
     for (const Destination& to : assembly.output.destinations) {
-      const MutableTensorView& matrix = matrices_[to.matrix];
-      const int64_t value_bytes = element_bytes(matrix.type);
-      const int64_t stride = matrix.strides[0] * value_bytes;
-      const int64_t offset = (to.column + route.set().column_offset) * value_bytes;
+      const MutableTensorView columns = matrices_[to.matrix].slice_columns(
+          to.column + route.set().column_offset, route.routing.columns);
       for_each_run(route, [&](int64_t item, int64_t row, int64_t count) {
-        for (int64_t i = 0; i < count; ++i)
-          write(item + i, matrix.data + offset + (row + i) * stride);
+        write(item, columns.slice_rows(row, count));
       });
     }
   }

@@ -54,6 +54,8 @@ class ShardClient {
   virtual int64_t room_bytes(int rank) const = 0;
   // What the client needs at the start of a request for each lookup, to describe it.
   virtual int64_t label_bytes() const = 0;
+  // Whether every rank can answer with stored rows (core/routing.h).
+  virtual bool carries_stored_rows() const { return false; }
   // Host memory that the rank can write its response to in place, or null.
   virtual Memory lend_to(int /*rank*/, int64_t /*bytes*/) const { return nullptr; }
   // After send(): when the caller must stop waiting for its own lookups.
@@ -62,8 +64,8 @@ class ShardClient {
   // Whether other calls are waiting for this one to finish with the client.
   virtual bool has_waiting_calls() { return false; }
   // After the last wait(): lets the next call use the client, while this one finishes by itself on
-  // the same version of the weights.
-  virtual void release() {}
+  // the same version of the weights. Returns the deadline for that.
+  virtual Deadline release() { return deadline(); }
 
   // The caller does its own lookups between this and wait(). The messages must last until then.
   Pending send(const MicroBatch& batch) {

@@ -52,7 +52,9 @@ void ShardService::add_jobs(const ShardRequest& request, std::vector<Job>& jobs)
   int64_t arrays_at = 0;
   int64_t response_end = 0;
   for (const ShardLookup& lookup : request.lookups) {
-    require(is_held(lookup.key) && is_output_type(lookup.key.response_type));
+    const ScalarType type = lookup.key.response_type;
+    const bool wants_stored_rows = type == ScalarType::kUInt8 && map_.device == DeviceType::kCpu;
+    require(is_held(lookup.key) && (is_output_type(type) || wants_stored_rows));
     const ShardRouting routing = map_.routing(lookup.key);
     const int64_t bags = routing.is_sequence() ? 0 : lookup.bags;
     require(within(bags, array_bytes) && within(lookup.ids, array_bytes));

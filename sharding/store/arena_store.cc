@@ -19,6 +19,12 @@ class ArenaStore final : public ShardStore {
     return shardwright::find_rows(columns_, rows, addresses, weights);
   }
 
+  std::span<const std::byte> contiguous_rows() const override {
+    if (columns_.segments.size() > 1) return {};
+    return {columns_.segments[0].rows,
+            static_cast<size_t>(shape().rows * shape().row_stride_bytes)};
+  }
+
   Tensor read_rows(std::span<const int64_t> rows) const override {
     const RowSegment& segment = find_segment(columns_.segments, rows.front());
     const int64_t count = std::ssize(rows);

@@ -33,6 +33,9 @@ class ShardStore {
   virtual int64_t find_rows(const TensorView& rows, const std::byte** addresses, float* weights,
                             RowFetch* fetch) const = 0;
 
+  // All of its rows, if they lie side by side in memory. For prefetching only.
+  virtual std::span<const std::byte> contiguous_rows() const { return {}; }
+
   // A copy of rows of one shard, as uint8 [rows, row_stride_bytes] on the host. It is no lookup, so
   // it changes no cache and no count.
   virtual Tensor read_rows(std::span<const int64_t> rows) const = 0;

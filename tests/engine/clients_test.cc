@@ -161,6 +161,71 @@ TEST_P(Client, MovesTheBytesThatTheCostModelPredicts) {
   EXPECT_EQ(total > 0, GetParam().is_group() || GetParam().device == DeviceType::kCuda);
 }
 
+TEST_P(Client, ShortBagsComeBackAsStoredRowsBetweenCpuProcesses) {
+  OneTable one(ModuleKind::kPooled, {}, kTableWise, {1});
+  one.model.modules[0].tables[0].pooling_factors = {1};
+  one.batch = make_batch({{"t", std::vector<std::vector<int64_t>>(12, {40})}});
+  const std::vector<double> received = measure_traffic(GetParam(), one);
+  EXPECT_NEAR(predict_traffic(GetParam(), one), std::reduce(received.begin(), received.end()),
+              1e-6);
+  if (!GetParam().is_group()) return;
+  EXPECT_EQ(received[0], 12 * (GetParam().device == DeviceType::kCpu ? 4 + 12 : 4 * 12));
+}
+
+// Each has one id, if `longest` is 1. Otherwise most are empty, and the last has that many.
+KeyBags draw_short_bags(const std::string& key, int64_t longest, Random& random) {
+  KeyBags bags{key, std::vector<std::vector<int64_t>>(2500)};
+  for (std::vector<int64_t>& bag : bags.bags) {
+    bag.resize(longest == 1 ? 1 : &bag == &bags.bags.back() ? longest : random.between(0, 4) / 4);
+    for (int64_t& id : bag) id = random.between(-1, 49);
+  }
+  return bags;
+}
+
+TEST_P(Client, StoredRowsGiveTheBitsOfOneProcess) {
+  if (GetParam().device != DeviceType::kCpu) GTEST_SKIP() << "GPUs pool on the shard's rank";
+  const std::array<std::pair<DataType, int64_t>, 4> shapes = {
+      {{DataType::kInt8, 132}, {DataType::kInt4, 22}, {DataType::kInt2, 36}, {DataType::kFp16, 6}}};
+  for (int seed = 0; seed < 12; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Random random(seed);
+    const auto [type, dim] = shapes[seed % 4];
+    const Model model = complete_model(
+        {{{"ebc",
+           ModuleKind::kPooled,
+           {{"a", 50, dim, {}, Pooling::kSum, type}, {"b", 50, dim, {}, Pooling::kMean, type}}},
+          {"ec",
+           ModuleKind::kSequence,
+           {{.name = "c", .num_embeddings = 50, .embedding_dim = dim, .data_type = type}}}}});
+    const ShardingPlan plan{{{"ebc", "a", kColumnWise, {2, 1}},
+                             {"ebc", "b", kReplicated, {1, 2}},
+                             {"ec", "c", kTableWise, {2}}},
+                            kRanks};
+    const int64_t longest = std::array{1, 3, 2100}[seed / 4];
+    const Batch batch =
+        make_batch({draw_short_bags("a", longest, random), draw_short_bags("b", longest, random),
+                    draw_short_bags("c", longest, random)});
+    const RandomWeights weights(model, seed);
+    const Outputs expected =
+        shard_quant_model(model, weights, {{.world_size = 1}}).model.forward(batch);
+    const auto body = [&](int /*rank*/, const ShardedModel& sharded) {
+      const Outputs outputs = sharded.forward(batch);
+      for (size_t m = 0; m < expected.matrices.size(); ++m) {
+        const TensorView want = expected.matrices[m].values.view;
+        const TensorView got = outputs.matrices[m].values.view;
+        ASSERT_EQ(got.size_bytes(), want.size_bytes());
+        EXPECT_EQ(std::memcmp(got.data, want.data, want.size_bytes()), 0) << "matrix " << m;
+      }
+    };
+    serve(model, weights, plan, body, [&](RuntimeOptions& runtime) {
+      if (seed % 3 == 1) runtime.group.least_buffer_bytes = 0;  // Then batches are cut.
+      // It means the same as none, so ranks may differ in stating it.
+      if (GetParam().is_group() && runtime.group.communicator->rank() == 1)
+        runtime.group.wire_dtype = ScalarType::kFloat32;
+    });
+  }
+}
+
 TEST_P(Client, SplitsABatchEvenlyAmongRemoteReplicas) {
   const std::vector<double> received =
       measure_traffic(GetParam(), {ModuleKind::kPooled, {}, kReplicated, {1, 2}});
@@ -294,6 +359,7 @@ TEST(FaultyPeer, AMalformedMessageIsAnErrorAndNeverAWrongAnswer) {
       {false, offsetof(ShardKey, set), 1},  // Rank 2 has that one.
       {false, offsetof(ShardKey, response_type), 77},
       {false, offsetof(ShardKey, response_type), static_cast<int32_t>(ScalarType::kFloat16)},
+      {false, offsetof(ShardKey, response_type), static_cast<int32_t>(ScalarType::kUInt8)},
       {false, offsetof(ShardLookup, bags), 11},
       {false, offsetof(ShardLookup, bags) + 4, 1 << 30},
       {false, offsetof(ShardLookup, ids), 71},

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include <gtest/gtest.h>
@@ -80,10 +81,28 @@ std::vector<float> by_formula(const Bags& bags) {
   return pooled;
 }
 
-std::vector<float> by_kernel(const Bags& bags) {
-  std::vector<float> pooled(static_cast<size_t>(bags.count()) * bags.columns, NAN);
-  std::byte* const out = reinterpret_cast<std::byte*>(pooled.data());
-  const int64_t stride_bytes = int64_t{4} * bags.columns;
+// Where the results go within a larger matrix, whose rows start `margin` columns before theirs.
+struct Place {
+  Streaming streaming = Streaming::kNone;
+  int64_t margin = 0;
+  int64_t stride = 0;
+};
+
+Place draw_place(const Bags& bags, Random& random) {
+  const auto streaming = static_cast<Streaming>(random.between(0, 2));
+  const int64_t step = streaming == Streaming::kNone ? 1 : streaming == Streaming::kQuads ? 4 : 16;
+  const int64_t margin = step * random.between(0, 4);
+  return {streaming, margin, round_up(margin + bags.columns, step) + step * random.between(0, 3)};
+}
+
+// Fails if the kernel writes outside its columns.
+std::vector<float> by_kernel(const Bags& bags, const Place& place) {
+  constexpr float kUntouched = -12345;
+  const Tensor matrix = Tensor::matrix(ScalarType::kFloat32, bags.count() + 1, place.stride);
+  const std::span all(matrix.view.as<float>(), matrix.view.size());
+  std::ranges::fill(all, kUntouched);
+  std::byte* const out = matrix.view.at(0, place.margin);
+  const int64_t stride_bytes = 4 * place.stride;
   std::vector<const std::byte*> rows(bags.rows.size() + kRowLookahead);
   std::ranges::transform(bags.rows, rows.begin(), [](const auto& row) { return row.data(); });
   std::vector<BagSlot> slots(bags.count() + kBagLookahead);
@@ -98,18 +117,26 @@ std::vector<float> by_kernel(const Bags& bags) {
                    .bag_count = bags.count(),
                    .type = bags.type,
                    .output_type = ScalarType::kFloat32,
-                   .column_end = bags.columns};
+                   .column_end = bags.columns,
+                   .streaming = place.streaming};
   pool_rows({&run, 1});
+  std::vector<float> pooled;
+  for (int bag = 0; bag < bags.count(); ++bag) {
+    for (float& value : all.subspan(bag * place.stride + place.margin, bags.columns))
+      pooled.push_back(std::exchange(value, kUntouched));
+  }
+  EXPECT_EQ(std::ranges::count(all, kUntouched), std::ssize(all));
   return pooled;
 }
 
 void expect_formula_on_every_instruction_set() {
   for (const std::string& name : supported_instruction_sets()) {
     force_instruction_set(name);
-    for (int seed = 0; seed < 400; ++seed) {
+    for (int seed = 0; seed < 600; ++seed) {
       Random random(seed);
       const Bags bags = draw_bags(random);
-      ASSERT_EQ(by_kernel(bags), by_formula(bags)) << name << ", seed " << seed;
+      ASSERT_EQ(by_kernel(bags, draw_place(bags, random)), by_formula(bags))
+          << name << ", seed " << seed;
     }
   }
   force_instruction_set(supported_instruction_sets().front());
@@ -117,6 +144,34 @@ void expect_formula_on_every_instruction_set() {
 
 TEST(PoolRows, FollowsItsFormulaOnEveryInstructionSet) {
   expect_formula_on_every_instruction_set();
+}
+
+TEST(PoolRows, CopiesStoredRowsAndClearsTheirPadding) {
+  for (int seed = 0; seed < 100; ++seed) {
+    Random random(seed);
+    const Bags bags = draw_bags(random);
+    const int64_t bytes = row_bytes(bags.type, bags.columns);
+    const auto count = static_cast<int32_t>(bags.rows.size());
+    std::vector<const std::byte*> rows(count + kRowLookahead);
+    std::vector<std::byte> expected;
+    for (int r = 0; r < count; ++r) {
+      rows[r] = bags.rows[r].data();
+      expected.insert(expected.end(), rows[r], rows[r] + bytes);
+      expected.resize(round_up(std::ssize(expected), 4));
+    }
+    expected.push_back(std::byte{7});
+    std::vector<std::byte> copied(expected.size(), std::byte{7});
+    const BagRun run{.rows = rows.data(),
+                     .out = copied.data(),
+                     .out_stride_bytes = round_up(bytes, 4),
+                     .end_row = count,
+                     .bag_count = count,
+                     .type = bags.type,
+                     .output_type = ScalarType::kUInt8,
+                     .column_end = bags.columns};
+    pool_rows({&run, 1});
+    ASSERT_EQ(copied, expected) << "seed " << seed;
+  }
 }
 
 #ifdef __x86_64__

@@ -5,6 +5,9 @@
 #include <gtest/gtest.h>
 
 #include "shardwright/core/batch_ops.h"
+#include "shardwright/core/random.h"
+#include "shardwright/inference/random_weights.h"
+#include "shardwright/inference/shard.h"
 #include "shardwright/quant/cpu/instruction_sets.h"
 #include "shardwright/tests/support/errors.h"
 #include "shardwright/tests/support/mentions.h"
@@ -130,6 +133,36 @@ TEST(Lookup, TinyAndOddDimsGiveExactlyTheirValues) {
       EXPECT_EQ(rows_of(model.forward(make_batch({{"t", {{2}}}})).at("t").values),
                 Rows{counting(200, dim)});
     }
+  }
+}
+
+// Such an output bypasses the cache, and each table is prefetched during the one before.
+TEST(Lookup, ALargeBatchGivesTheBitsOfItsParts) {
+  constexpr int kParts = 8;
+  constexpr int kSamplesOfPart = 500;
+  for (const int64_t first_dim : {16, 4, 3}) {  // Rows start on a line, on 16 bytes, or on neither.
+    const Model model =
+        complete_model({{{.tables = {{"a", 90, first_dim}, {"b", 90, 208}, {"c", 90, 64}}}}});
+    const ShardedModel sharded =
+        shard_quant_model(model, RandomWeights(model, 1), {{.world_size = 1}}).model;
+    Random random(first_dim);
+    std::vector<KeyBags> whole = {{"a"}, {"b"}, {"c"}};
+    Rows expected;
+    for (int part = 0; part < kParts; ++part) {
+      std::vector<KeyBags> keys;
+      for (const KeyBags& key : whole) keys.push_back({key.key});
+      for (size_t k = 0; k < keys.size(); ++k) {
+        for (int sample = 0; sample < kSamplesOfPart; ++sample) {
+          std::vector<int64_t>& bag = keys[k].bags.emplace_back(k == 2 ? 1 : random.between(0, 12));
+          for (int64_t& id : bag) id = random.between(0, 89);
+          whole[k].bags.push_back(bag);
+        }
+      }
+      std::ranges::move(rows_of(sharded.forward(make_batch(keys)).matrices[0].values.view),
+                        std::back_inserter(expected));
+    }
+    EXPECT_TRUE(rows_of(sharded.forward(make_batch(whole)).matrices[0].values.view) == expected)
+        << first_dim;
   }
 }
 
