@@ -553,7 +553,9 @@ void prefetch_first_rows(std::span<const BagRun> runs) {
 void pool_all(std::span<const BagRun> runs) {
   prefetch_first_rows(runs);
   const bool may_use_subnormals = multiplies_subnormals_well();
+  bool has_streamed = false;
   for (const BagRun& run : runs) {
+    has_streamed |= run.streaming != Streaming::kNone;
     if (run.output_type == ScalarType::kUInt8) {
       copy_stored_rows(run);
     } else {
@@ -561,8 +563,7 @@ void pool_all(std::span<const BagRun> runs) {
     }
   }
   // Other threads must see streamed stores as they see any other.
-  const auto streams = [](const BagRun& run) { return run.streaming != Streaming::kNone; };
-  if (std::ranges::any_of(runs, streams)) hwy::FlushStream();
+  if (has_streamed) hwy::FlushStream();
 }
 
 }  // namespace shardwright::HWY_NAMESPACE

@@ -32,13 +32,8 @@ class InPlaceLookups::Worker {
                 batch.batch().weights.value_or(TensorView())},
         pipeline_(deadline) {}
 
-  // Runs a lookup for the part of its bags between two fractions.
-  void run(size_t index, double from, double to) {
-    const Lookup& lookup = lookups_[index];
-    upcoming_ = upcoming_rows(index, lookups_.size(), [&](size_t i) {
-      const KeyRange& range = batch_.range_of(lookups_[i].feature);
-      return LookupSize{lookups_[i].store, range.bags, range.ids};
-    });
+  // Runs one of the lookups, for the part of its bags between two fractions.
+  void run(const Lookup& lookup, double from, double to) {
     int64_t first = 0;
     int64_t bags = batch_.range_of(lookup.feature).bags;
     if (lookup.route->shares > 1) {
@@ -95,6 +90,8 @@ class InPlaceLookups::Worker {
       is_large_ = matrix.size_bytes() >= kLeastStreamedBytes;
     }
     const int64_t first_row = lookup.pooling == Pooling::kNone ? first_id - range.first_id : begin;
+    std::span<const std::byte> upcoming;
+    if (range.ids >= kLeastPrefetchingIds) upcoming = find_upcoming(lookup);
     const int64_t bad_ids =
         pipeline_.add({.source = &source_,
                        .mapper = lookup.mapper,
@@ -114,8 +111,15 @@ class InPlaceLookups::Worker {
                        .out_stride_bytes = stride_bytes_,
                        .out_rows = out_rows,
                        .streams = out_rows == nullptr && is_large_,
-                       .upcoming = upcoming_});
+                       .upcoming = upcoming});
     if (lookup.counts_bad_ids) bad_ids_ += bad_ids;
+  }
+
+  [[gnu::noinline]] std::span<const std::byte> find_upcoming(const Lookup& lookup) const {
+    return upcoming_rows(&lookup - lookups_.data(), lookups_.size(), [&](size_t index) {
+      const KeyRange& range = batch_.range_of(lookups_[index].feature);
+      return LookupSize{lookups_[index].store, range.bags, range.ids};
+    });
   }
 
   // Looks each bag up once, into the rows of the first sample that has it, and then copies those to
@@ -175,7 +179,6 @@ class InPlaceLookups::Worker {
   LookupPipeline pipeline_;
   std::vector<SharedBags> unexpanded_;  // Their rows may still be on their way.
   int64_t bad_ids_ = 0;
-  std::span<const std::byte> upcoming_;
   // Where the last add() ended. The next often begins there, and then need not add lengths up.
   int64_t next_bag_ = 0;
   int64_t next_id_ = 0;
@@ -237,15 +240,15 @@ int64_t InPlaceLookups::run(const BoundBatch& batch, std::span<const MutableTens
   const int64_t tasks = count_tasks(batch, executor.concurrency());
   if (tasks == 1) {
     Worker worker(lookups_, batch, matrices, deadline);
-    for (size_t i = 0; i < lookups_.size(); ++i) worker.run(i, 0, 1);
+    for (const Lookup& lookup : lookups_) worker.run(lookup, 0, 1);
     return worker.finish();
   }
 
   std::atomic<int64_t> bad_ids = 0;
   executor.parallel_for(tasks, [&](int64_t task) {
     Worker worker(lookups_, batch, matrices, deadline);
-    costs_.for_each_part(task, tasks,
-                         [&](size_t i, double from, double to) { worker.run(i, from, to); });
+    costs_.for_each_part(
+        task, tasks, [&](size_t i, double from, double to) { worker.run(lookups_[i], from, to); });
     bad_ids += worker.finish();
   });
   return bad_ids;

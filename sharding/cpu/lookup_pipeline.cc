@@ -210,7 +210,7 @@ int64_t LookupPipeline::open_run(const BagLookup& lookup, int64_t first_id, int 
   const StoredShape& table = store.shape();
   const int first_row = row_count_;
   row_count_ += ids;
-  // Field by field, since clearing it whole would take a tenth of a small call.
+  // Field by field. Clearing it whole takes a string instruction, which is slow to start.
   BagRun& run = runs_[run_count_++];
   run.rows = rows_.data();
   run.weights = nullptr;
@@ -233,7 +233,9 @@ int64_t LookupPipeline::open_run(const BagLookup& lookup, int64_t first_id, int 
   if (!store.is_resident() && !waiting_) waiting_.emplace(deadline_);
   const int64_t bad_ids = store.find_rows(rows, &rows_[first_row], weights_.data() + first_row,
                                           waiting_ ? &waiting_->fetch() : nullptr);
-  if (saturating_mul(table.rows, table.row_stride_bytes) > kLargeTableBytes) {
+  // The kernel starts by prefetching a window's first rows together.
+  if (row_count_ > kRowLookahead &&
+      saturating_mul(table.rows, table.row_stride_bytes) > kLargeTableBytes) {
     prefetch_together(std::span(rows_).subspan(first_row, ids), table.row_stride_bytes);
   }
   return bad_ids;

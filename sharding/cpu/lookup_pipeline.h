@@ -94,12 +94,13 @@ class LookupPipeline {
   int queue_sequence(const BagLookup& lookup, Cursor& cursor);
 
   // For a lookup whose every id is a row of the output. It needs no slots.
-  int64_t add_single_rows(const BagLookup& lookup);
+  [[gnu::always_inline]] inline int64_t add_single_rows(const BagLookup& lookup);
   int64_t pool_long_bag(BagLookup lookup, const Cursor& cursor, int64_t length);
   // Turns the `ids` of the slots from `first_slot` on into a run.
   int64_t close_run(const BagLookup& lookup, const Cursor& start, int first_slot, int ids);
   // Adds a run without bags or weights, and the addresses of its rows. Returns its bad ids.
-  int64_t open_run(const BagLookup& lookup, int64_t first_id, int ids);
+  [[gnu::always_inline]] inline int64_t open_run(const BagLookup& lookup, int64_t first_id,
+                                                 int ids);
 
   // Pools it, or sets it aside.
   void close_window();

@@ -30,8 +30,7 @@ struct LookupSize {
 // For BagLookup::upcoming of lookup `index`, of `count` that run in order. size_of(i) gives each
 // one's LookupSize, and is called about twice for each in all.
 template <typename SizeOf>
-[[gnu::always_inline]] inline std::span<const std::byte> upcoming_rows(size_t index, size_t count,
-                                                                       const SizeOf& size_of) {
+std::span<const std::byte> upcoming_rows(size_t index, size_t count, const SizeOf& size_of) {
   if (!size_of(index).is_long()) return {};
   while (++index < count) {
     const LookupSize next = size_of(index);
