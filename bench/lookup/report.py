@@ -70,7 +70,6 @@ def report_loading(rows: list[Row]) -> str:
     lines = [
         ("Loading / copy", rows, weights.OURS, weights.COPY),
         ("Loading on 2 threads / copy", rows, weights.TWO_THREADS, weights.COPY),
-        ("Bare read / copy", rows, weights.READ, weights.COPY),
     ]
     return _ratios(lines) + "\n" + _medians(rows, "ms", 1000)
 

@@ -21,7 +21,7 @@ from tools.interop.command import Shardwright
 from tools.interop.torchrec_model import POOLED, module_config
 
 OURS, RIVAL = "Shardwright", "TorchRec"
-TWO_THREADS, COPY, READ = "2 threads", "copy", "bare read"
+TWO_THREADS, COPY = "2 threads", "copy"
 QUANTIZED_ROW_CAP = 100_000  # TorchRec needs several times the float tables' memory.
 
 
@@ -74,7 +74,6 @@ def _load(workload: Workload, settings: Settings) -> Row:
             OURS: lambda model: load(model, 1),
             TWO_THREADS: lambda model: load(model, 2),
             COPY: lambda _: source.copy(),
-            READ: lambda _: np.fromfile(file, np.uint8),
         }
 
         def prepare() -> Model:
