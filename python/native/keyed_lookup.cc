@@ -78,7 +78,7 @@ class KeyedLookup {
 void bind_keyed_lookup(nb::module_& module) {
   nb::class_<KeyedLookup>(module, "KeyedLookup")
       .def(nb::init<const ShardedModel&, nb::handle>(), nb::keep_alive<1, 2>())
-      .def("pooled", &KeyedLookup::pooled);
+      .def("pooled", &KeyedLookup::pooled, nb::arg().none(), nb::arg().none(), nb::arg().none());
 }
 
 }  // namespace shardwright::python

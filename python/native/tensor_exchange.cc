@@ -13,7 +13,7 @@ namespace nb = nanobind;
 
 struct ExportedMatrix {
   Tensor tensor;
-  DLManagedTensorVersioned managed = {};
+  DLManagedTensorVersioned managed = {.dl_tensor = {.device = {kDLCPU, 0}}};
 };
 
 const DLPackExchangeAPI* find_api(nb::handle tensor_type) {

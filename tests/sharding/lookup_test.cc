@@ -149,8 +149,7 @@ TEST(Lookup, ALargeBatchGivesTheBitsOfItsParts) {
     std::vector<KeyBags> whole = {{"a"}, {"b"}, {"c"}};
     Rows expected;
     for (int part = 0; part < kParts; ++part) {
-      std::vector<KeyBags> keys;
-      for (const KeyBags& key : whole) keys.push_back({key.key});
+      std::vector<KeyBags> keys = {{"a"}, {"b"}, {"c"}};
       for (size_t k = 0; k < keys.size(); ++k) {
         for (int sample = 0; sample < kSamplesOfPart; ++sample) {
           std::vector<int64_t>& bag = keys[k].bags.emplace_back(k == 2 ? 1 : random.between(0, 12));
